@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .tensors import Path
 
 MARKERS = (-100, -1, 255)
+_INTEGERS = frozenset([torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
 
 
 def is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    return tensor.dtype in _INTEGERS
 
 
 def notable_values(tensor: Tensor) -> set[int]:
@@ -36,6 +39,7 @@ def field_name(path: Path) -> str:
     return "batch" + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
 
 
+@functools.lru_cache(maxsize=4096)
 def field_kind(path: Path) -> Path:
     """One name for a field that a batch keeps once for each sample, as in targets[3]["labels"]."""
     return (*path[:1], *(0 if isinstance(key, int) else key for key in path[1:]))

@@ -1,13 +1,16 @@
 """The one installation in a process, shared by `cudatriage run` and every `guard()`.
 
 Its hooks go in once and stay, passing calls straight through while nobody wants them: taking
-a kernel or a patch away is not safe while other threads may be inside it.
+a patch away is not safe while other threads may be inside it. Only the kernels, which slow a small
+op down even then, are removed after the last guard where that is safe.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .call_site import read_call_site
-from .checks.checker import ChoosePolicy, Enforcement, OpChecker, Policy, is_capturing
+from .checks.checker import ChoosePolicy, Enforcement, OpChecker, OpRules, Policy, is_capturing
 from .checks.op_rules import CHECKS, Check
 from .checks.requirement import Requirement
 from .checks.violation import Call, Violation
@@ -24,7 +27,7 @@ from .hooks import events
 from .hooks.events import Topic
 from .hooks.file_reads import hook_memmaps
 from .hooks.loaders import hook_loaders
-from .hooks.ops import intercept, overloads, switch
+from .hooks.ops import intercept, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
 from .investigation import Investigation, investigate
 from .policies import RaisePolicy
@@ -34,12 +37,14 @@ from .thread_state import in_loader, state
 from .watching.redelivery import Redelivery
 from .watching.trace_window import TraceWindow
 
+RETURNING_GUARD_SECONDS = 10.0
+
 
 class Update(NamedTuple):
     """What one optimizer's step did."""
 
-    is_new_step: bool  # False for one that joins a step, as a GAN's second optimizer does
-    newly_non_finite: Tensor | None
+    is_new_step: bool = False  # False for one that joins a step, as a GAN's second optimizer does
+    newly_non_finite: Tensor | None = None
 
 
 class Installation:
@@ -62,7 +67,8 @@ class Installation:
         self._guards: list[str | None] = []  # the capsule folder of each open guard
         self._enforcement: Enforcement | None = None  # None while nobody wants checks
         self._checkers: dict[Any, OpChecker] = {}
-        self._hooked = False
+        self._hooked = self._has_kernels = self._is_returning = False
+        self._closed_at = -math.inf
         self._lock = threading.RLock()
 
     def start_run(
@@ -82,6 +88,7 @@ class Installation:
         with self._lock:
             if not self._guards and not self._run_policy:
                 self.window.set_up(is_thorough=False, may_compile=True)
+                self._is_returning = time.monotonic() - self._closed_at < RETURNING_GUARD_SECONDS
             self._guards.append(capsules)
             self._enforce()
 
@@ -94,6 +101,9 @@ class Installation:
                 self.window.close()
                 self._enforcement, self.history, switch.is_on = None, JobHistory(), False
                 self.window = TraceWindow(self.history, self._note)
+                # A guard around each step would otherwise put the kernels back each time.
+                self._has_kernels = self._is_returning or not remove_kernels()
+                self._closed_at = time.monotonic()
 
     def _enforce(self) -> None:
         self.hook()
@@ -110,7 +120,7 @@ class Installation:
         policy = self._run_policy(call, stack) if self._run_policy else None
         return policy or (self._guard_policy if self._guards else None)
 
-    def _enforcement_for(self, on_device: bool) -> Enforcement | None:
+    def enforcement_for(self, *, on_device: bool) -> Enforcement | None:
         wanted = (
             on_device or self._guards or state.policy or (self._host_is_device and not in_loader())
         )
@@ -124,15 +134,17 @@ class Installation:
 
     def hook(self) -> None:
         with self._lock:
+            if not self._has_kernels:
+                self._has_kernels = True
+                for op, checker in self._checkers.items():
+                    intercept(op, checker)
             if not self._hooked:
                 self._hooked = True
                 for check in CHECKS:
                     self.add_check(check)
                 events.step_starting.subscribe(functools.partial(self._observe, self._before_step))
                 events.step_finished.subscribe(self._after_step)
-                events.backward_finished.subscribe(
-                    functools.partial(self._observe, self._after_backward)
-                )
+                events.backward_finished.subscribe(self._backward_finished)
                 events.pass_ended.subscribe(functools.partial(self._observe, self._end_pass))
                 events.backward_starting.subscribe(functools.partial(self._observe, self._add_loss))
                 events.batch_delivered.subscribe(functools.partial(self._observe, self._add_batch))
@@ -145,10 +157,10 @@ class Installation:
         with self._lock:
             for op in (op for name in check.ops for op in overloads(name)):
                 if op in self._checkers:
-                    self._checkers[op].rules.append(check.rule)
+                    self._checkers[op].rules.add(check)
                 else:
-                    checker = OpChecker(op, check)
-                    intercept(op, functools.partial(checker.run, self._enforcement_for))
+                    checker = OpChecker(OpRules(op, check), self)
+                    intercept(op, checker)
                     self._checkers[op] = checker
 
     def _before_step(self, start: events.StepStart) -> None:
@@ -158,6 +170,10 @@ class Installation:
             self._awaiting_backward = start.optimizer
         else:
             self._before_update(start.optimizer)
+
+    def _backward_finished(self, _: None) -> None:
+        if self._awaiting_backward is not None or self.window.is_open:
+            self._observe(self._after_backward, None)
 
     def _after_backward(self, _: None) -> None:
         optimizer, self._awaiting_backward = self._awaiting_backward, None
@@ -169,6 +185,8 @@ class Installation:
     def _before_update(self, optimizer: Optimizer) -> None:
         self.window.pause()
         training = self.history.training
+        if not training.tests_weights:
+            return
         weights, is_spoiled = (
             training.watched_by(optimizer),
             training.has_spoiled_gradient(optimizer),
@@ -180,19 +198,29 @@ class Installation:
     def _after_step(self, optimizer: Optimizer) -> None:
         self._awaiting_backward = None
         if not self._is_held_back:
-            is_new_step = self._observe(self.history.training.count_step, optimizer)
-            weight = self._observe(self._newly_non_finite, optimizer)
-            self.weights_updated.publish(Update(bool(is_new_step), weight))
-        self._observe(self._end_step, None)
+            self.weights_updated.publish(self._observe(self._update_by, optimizer) or Update())
+        if self.redelivery is not None:
+            self.redelivery.step_finished()
+        if self.window.is_open:
+            self._observe(self._end_step, None)
+
+    def _update_by(self, optimizer: Optimizer) -> Update:
+        training = self.history.training
+        is_new_step = training.count_step(optimizer)
+        if not training.tests_weights:
+            return Update(is_new_step)
+        return Update(is_new_step, self._newly_non_finite(optimizer))
 
     def _newly_non_finite(self, optimizer: Optimizer) -> Tensor | None:
         is_traced = self.history.log is not None and (self.window.is_whole or not self.uses_window)
-        return self.history.training.newly_non_finite(optimizer, always=is_traced)
+        try:
+            return self.history.training.newly_non_finite(optimizer, always=is_traced)
+        except Exception as error:  # the step still counts
+            self._note(f"Could not test the weights: {error!r}")
+            return None
 
     def _end_step(self, _: None) -> None:
         self.window.step_finished()
-        if self.redelivery is not None:
-            self.redelivery.step_finished()
 
     def _add_loss(self, loss: events.Loss) -> None:
         self.window.pause()

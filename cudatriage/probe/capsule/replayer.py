@@ -11,7 +11,7 @@ import dataclasses
 import torch
 
 from .. import torch_compat
-from ..checks.checker import OpChecker, broken
+from ..checks.checker import OpRules, broken
 from ..checks.op_rules import CHECKS
 from ..checks.violation import Call
 from ..hooks.ops import overloads
@@ -47,7 +47,7 @@ def _say(answer: ReplayAnswer) -> None:
 def _bad_element(call: Call) -> Pinpoint:
     check = next(c for c in CHECKS if any(call.op in overloads(name) for name in c.ops))
     try:
-        failed = broken(OpChecker(call.op, check).requirements(call.args, call.kwargs))
+        failed = broken(OpRules(call.op, check).requirements(call.args, call.kwargs))
     except Exception as error:
         raise CapsuleError(f"its arguments do not fit its op ({error!r:.100})") from None
     if not failed:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import torch_compat
 from ..context.stack import LiveFrames, job_stack
 from ..hooks.events import Topic
-from ..hooks.ops import Proceed, map_arguments, tensors_in
+from ..hooks.ops import Arguments, map_arguments, tensors_in
 from ..tensors import is_plain
 from ..thread_state import state
 from ..torch_compat import Op
@@ -48,65 +48,63 @@ class Enforcement:
     defer: Callable[[Call, list[Requirement]], None] | None = None
 
 
+class Scope(Protocol):
+    def enforcement_for(self, *, on_device: bool) -> Enforcement | None:
+        """None where such a call is not to be checked now."""
+
+
 # Every checked call, good or bad.
 call_checked: Topic[tuple[Call, list[Requirement]]] = Topic()
 
 
-class OpChecker:
-    """The check of one overload."""
+class OpRules:
+    """All that one overload needs of its arguments."""
 
     def __init__(self, op: Op, check: Check) -> None:
-        self.op = op
-        self.rules = [check.rule]
+        self.op, self.host_checks_too = op, check.host_checks_too
         self.name = check.public or torch_compat.schema(op).name.partition("::")[2]
-        parameters = torch_compat.schema(op).arguments
-        self.parameters = [parameter.name for parameter in parameters]
-        self.defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
-        # One of torch's ops hands checked values to its inner ops; a custom op can do anything.
-        self.covers_inner_ops = op.namespace == "aten"
+        self._rules, parameters = [check.rule], torch_compat.schema(op).arguments
+        self._parameters = [parameter.name for parameter in parameters]
+        self._defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
+
+    def add(self, check: Check) -> None:
+        self._rules.append(check.rule)
+        self.host_checks_too &= check.host_checks_too
 
     def requirements(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Requirement]:
-        named = SimpleNamespace(**{**self.defaults, **dict(zip(self.parameters, args)), **kwargs})
-        return [requirement for rule in self.rules for requirement in rule(named)]
+        given = {**self._defaults, **dict(zip(self._parameters, args)), **kwargs}
+        named = SimpleNamespace(**given)
+        return [requirement for rule in self._rules for requirement in rule(named)]
 
-    def run(
-        self,
-        enforcement_for: Callable[[bool], Enforcement | None],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        proceed: Proceed,
-    ) -> Any:
-        """`enforcement_for` is told whether any tensor is on a device."""
+
+class OpChecker:
+    """Applies one overload's rules to its calls."""
+
+    def __init__(self, rules: OpRules, scope: Scope) -> None:
+        self.rules, self.name, self._scope = rules, rules.name, scope
+        # One of torch's ops hands checked values to its inner ops; a custom op can do anything.
+        self.covers_inner_ops = rules.op.namespace == "aten"
+
+    def lets_host_go_first(self) -> bool:
+        # Whoever hears of every call also replaces bad values, which must be done beforehand.
+        if self.rules.host_checks_too and not call_checked.has_subscribers:
+            return True
+        enforcement = self._scope.enforcement_for(on_device=False)
+        return enforcement is None or enforcement.defer is not None
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if state.ours:
             if state.fetching:
                 self._spare_device(args, kwargs)
-            return proceed(args, kwargs)
+            return None
         tensors = list(tensors_in(args, kwargs))
         on_device = not all(map(_is_on_host, tensors))
-        enforcement = enforcement_for(on_device)
-        if not enforcement or (on_device and is_capturing()):
-            return proceed(args, kwargs)
-        call = Call(self.op, self.name, args, kwargs)
-        is_deferred = enforcement.defer is not None
-        # On the host, torch's own check comes at no cost, and ours can wait until that has failed.
-        torch_goes_first = not on_device and (is_deferred or self._host_checks_as_much())
-        if not torch_goes_first:
-            if not all(map(is_plain, tensors)):
-                return proceed(args, kwargs)
-            self._check(call, enforcement, is_deferred)
-        state.checked = self.covers_inner_ops
-        try:
-            return proceed(call.args, call.kwargs)
-        except (IndexError, RuntimeError):
-            if torch_goes_first and all(map(is_plain, tensors)):
-                self._check(call, enforcement, False)
-            raise
-        finally:
-            state.checked = False
-
-    def _host_checks_as_much(self) -> bool:
-        """Whoever counts every call also replaces bad values, which must be done beforehand."""
-        return self.op is _SUBSCRIPT and len(self.rules) == 1 and not call_checked.has_subscribers
+        enforcement = self._scope.enforcement_for(on_device=on_device)
+        if not enforcement or (on_device and is_capturing()) or not all(map(is_plain, tensors)):
+            return None
+        call = Call(self.rules.op, self.name, args, kwargs)
+        self._check(call, enforcement, on_device and enforcement.defer is not None)
+        return call.args, call.kwargs
 
     def _spare_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A dataset that lives on the device must not kill it in a fetch that we made."""
@@ -115,7 +113,7 @@ class OpChecker:
             return
         state.fetching = False  # a rule's own ops come through here too
         try:
-            failed = broken(self.requirements(args, kwargs))
+            failed = broken(self.rules.requirements(args, kwargs))
         finally:
             state.fetching = True
         for need in failed:
@@ -137,7 +135,7 @@ class OpChecker:
         self, call: Call, enforcement: Enforcement, is_deferred: bool
     ) -> Iterator[tuple[Policy, Violation]]:
         try:
-            requirements = self.requirements(call.args, call.kwargs)
+            requirements = self.rules.requirements(call.args, call.kwargs)
             if is_deferred and enforcement.defer is not None:
                 enforcement.defer(call, requirements)
                 return
@@ -154,7 +152,6 @@ class OpChecker:
                 yield policy, Violation(call, requirement, site)
 
 
-_SUBSCRIPT = torch.ops.aten.index.Tensor
 _is_on_host = operator.attrgetter("is_cpu")
 
 

@@ -25,10 +25,11 @@ class Check:
     rule: Rule
     ops: tuple[str, ...]  # as "namespace::name" for all overloads, or "namespace::name.overload"
     public: str | None = None  # the name that users call, where it differs
+    host_checks_too: bool = False  # on the CPU, torch refuses all that the rule does, harmlessly
 
 
-def _aten(rule: Rule, names: str, public: str | None = None) -> Check:
-    return Check(rule, tuple(f"aten::{name}" for name in names.split()), public)
+def _aten(rule: Rule, names: str, public: str | None = None, *, host_too: bool = False) -> Check:
+    return Check(rule, tuple(f"aten::{name}" for name in names.split()), public, host_too)
 
 
 def _size(tensor: Tensor, dim: int) -> int:
@@ -271,15 +272,17 @@ def _assertion(a: Any) -> Requirements:
 
 
 CHECKS = (
-    _aten(_class_target, "cross_entropy_loss", "cross_entropy"),
-    _aten(_class_target, "nll_loss_nd nll_loss_forward nll_loss2d_forward", "nll_loss"),
+    _aten(_class_target, "cross_entropy_loss", "cross_entropy", host_too=True),
+    _aten(_class_target, "nll_loss_nd", "nll_loss", host_too=True),
+    _aten(_class_target, "nll_loss_forward nll_loss2d_forward", "nll_loss"),
     _aten(_class_target, "multi_margin_loss"),
     # These two kernels assert nothing: they read outside the tensor.
     _aten(_label_list, "multilabel_margin_loss_forward", "multilabel_margin_loss"),
     _aten(_ctc_targets, "ctc_loss"),
     _aten(_one_hot, "one_hot"),
     _aten(_binary_cross_entropy, "binary_cross_entropy"),
-    _aten(_embedding, "embedding"),
+    _aten(_embedding, "embedding.default", host_too=True),
+    _aten(_embedding, "embedding.out"),
     _aten(_embedding_renorm, "embedding_renorm_", "embedding"),
     _aten(_embedding_bag, "embedding_bag"),
     _aten(_index_select, "index_select"),
@@ -288,7 +291,8 @@ CHECKS = (
     _aten(_index_fill, "index_fill index_fill_"),
     _aten(_gather_scatter, "gather scatter scatter_ scatter_add scatter_add_"),
     _aten(_gather_scatter, "scatter_reduce scatter_reduce_"),
-    _aten(_subscript, "index.Tensor index.Tensor_out", "__getitem__"),
+    _aten(_subscript, "index.Tensor", "__getitem__", host_too=True),
+    _aten(_subscript, "index.Tensor_out", "__getitem__"),
     _aten(_subscript, "index_put index_put_ _index_put_impl_", "index_put"),
     _aten(_flat_index, "take put put_"),
     _aten(_unpool, "max_unpool2d max_unpool3d"),

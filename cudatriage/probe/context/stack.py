@@ -51,11 +51,18 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+@functools.lru_cache(maxsize=4096)
+def is_library_file(filename: str) -> bool:
+    """Of an installed package other than torch."""
+    return code_owner.is_installed(filename) and not filename.startswith(_TORCH_AND_OURS)
+
+
 def is_compiled(inner: Iterable[FrameType]) -> bool:
     """Whether an op runs in a graph of torch.compile's, whose caller is at no line of its own."""
+    if not torch_compat.has_compiled():
+        return False
     files = (frame.f_code.co_filename for frame in inner)
-    is_graph = any(file.startswith("<eval_with_key") or "torchinductor_" in file for file in files)
-    return is_graph and torch_compat.has_compiled()
+    return any(file.startswith("<eval_with_key") or "torchinductor_" in file for file in files)
 
 
 def package_of(frame: FrameType) -> str:
@@ -68,7 +75,7 @@ def library_frame(stack: Iterable[FrameType]) -> FrameType | None:
         file = frame.f_code.co_filename
         if is_user_file(file):
             return None
-        if code_owner.is_installed(file) and not file.startswith(_TORCH_AND_OURS):
+        if is_library_file(file):
             return frame
     return None
 

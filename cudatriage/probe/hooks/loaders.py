@@ -58,9 +58,9 @@ def hook_loaders() -> None:
                 pass_ended.publish(epoch)
                 raise
             except Exception as error:
-                batch_failed.publish(LoadFailure(self, _finished_task(self), error))
+                batch_failed.publish(LoadFailure(self, _finished_task(self, epoch), error))
                 raise
-            batch_delivered.publish(Delivery(self, epoch, _finished_task(self), data))
+            batch_delivered.publish(Delivery(self, epoch, _finished_task(self, epoch), data))
             return data
         finally:
             state.loading = was_loading
@@ -70,9 +70,11 @@ def hook_loaders() -> None:
     torch_compat.LoaderIterator.__next__ = remembering_next
 
 
-def _finished_task(iterator: Any) -> Any:
+def _finished_task(iterator: Any, epoch: Epoch) -> Any:
     """The indices of the one task that the loader no longer waits for. Workers run ahead of it."""
-    in_flight, waiting = _epoch(iterator).in_flight, torch_compat.loader_tasks(iterator)[1]
+    in_flight, waiting = epoch.in_flight, torch_compat.loader_tasks(iterator)[1]
+    if len(in_flight) == 1 and not waiting:
+        return in_flight.popitem()[1]
     finished = [in_flight.pop(task) for task in list(in_flight) if task not in waiting]
     return finished[0] if len(finished) == 1 else None
 

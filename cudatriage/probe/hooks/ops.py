@@ -12,6 +12,9 @@ A composite op such as `cross_entropy` never gets that far. At the Autograd key 
 that key, which sees the tensors as the user passed them. `state.checked` then tells our kernel
 on the inner `nll_loss` to let the call through.
 
+On the host, torch itself raises an error for most bad indices. There a call may go ahead at once,
+and be checked only if it fails. That costs a healthy job far less.
+
 Because this lives in the dispatcher, it also covers other threads, backward, inference mode and
 TorchScript, and it costs other ops nothing.
 """
@@ -20,26 +23,48 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .. import torch_compat
+from ..context.stack import walk
 from ..errors import DeviceAssertError
 from ..thread_state import state
 from ..torch_compat import Op
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Proceed = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-Interceptor = Callable[[tuple[Any, ...], dict[str, Any], Proceed], Any]
+Kernel = Callable[..., Any]
 
 _Key = torch_compat.DispatchKey
 _BELOW = torch_compat.keys_after(_Key.BackendSelect)
 _BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
-_CAN_REDISPATCH = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+_HAS_KEY_SETS = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+_HOST = torch_compat.DispatchKeySet(_Key.CPU)
+_HARMLESS_KEYS = (_Key.AutogradCPU, _Key.ADInplaceOrView, _Key.BackendSelect)
+# The key sets of a call on dense host tensors, with no subclass, transform or mode at work.
+_PLAIN_HOST = frozenset(
+    torch_compat.key_set_id(
+        functools.reduce(operator.or_, map(torch_compat.DispatchKeySet, keys), _HOST)
+    )
+    for count in range(len(_HARMLESS_KEYS) + 1)
+    for keys in itertools.combinations(_HARMLESS_KEYS, count)
+)
+
+
+class Interceptor(Protocol):
+    covers_inner_ops: bool  # they go straight on to their kernels, once this op has passed
+
+    def lets_host_go_first(self) -> bool:
+        """Whether a call on the host need only be checked once torch has refused it."""
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """Raise, or give the arguments to go on with, or None where they were not looked at."""
 
 
 class _Switch:
@@ -48,8 +73,7 @@ class _Switch:
 
 switch = _Switch()  # while it is off, a call goes straight on to its kernel
 
-# Never dropped: removing a kernel while another thread runs it would crash the process.
-_libraries: dict[str, Any] = {}
+_libraries: dict[str, Any] = {}  # a kernel lasts as long as its library
 
 
 def overloads(name: str) -> list[Op]:
@@ -87,74 +111,106 @@ def map_arguments(
 
 
 def intercept(op: Op, interceptor: Interceptor) -> None:
-    """From now on call `interceptor(args, kwargs, proceed)` in place of `op`.
-
-    The ops inside one that has passed its check go straight on to their kernels.
-    """
+    """From now on, have `interceptor` check each call of `op`."""
     if op.namespace not in _libraries:
         _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
     register = functools.partial(_libraries[op.namespace].impl, op)
     if _has_kernel(op, "CompositeImplicitAutograd"):
         # Such an op falls apart at the autograd key, and the user's shapes are lost with it.
-        decompose = functools.partial(_call_at, op, _Key.CompositeImplicitAutograd)
+        decompose = functools.partial(torch_compat.call_at_key(op), _Key.CompositeImplicitAutograd)
         for backend in _BACKENDS:
-            if not _has_kernel(op, backend) and not _has_kernel(op, f"Autograd{backend}"):
+            if _has_kernel(op, backend) or _has_kernel(op, f"Autograd{backend}"):
+                continue
+            if _HAS_KEY_SETS and backend == "CPU":
+                kernel = _keyed_kernel(interceptor, op, lambda keys: decompose)
+                register(kernel, "AutogradCPU", with_keyset=True)
+            else:
                 register(_kernel(interceptor, decompose), f"Autograd{backend}")
-    if _CAN_REDISPATCH:
-        register(_keyed_kernel(interceptor, op), "BackendSelect", with_keyset=True)
+    if _HAS_KEY_SETS:
+        redispatch = torch_compat.redispatcher(op)
+        kernel = _keyed_kernel(
+            interceptor, op, lambda keys: functools.partial(redispatch, keys & _BELOW)
+        )
+        register(kernel, "BackendSelect", with_keyset=True)
     else:
         register(_kernel(interceptor, functools.partial(_call_backend, op)), "BackendSelect")
+
+
+def remove_kernels() -> bool:
+    """Give every op its own speed back. False where that is not safe, so nothing was done.
+
+    Removing a kernel while a thread is inside it would crash the process.
+    """
+    is_inside = any(frame.f_globals is globals() for frame in walk(sys._getframe(1)))
+    if is_inside or len(sys._current_frames()) > 1 or torch_compat.destroy_library is None:
+        return False
+    while _libraries:
+        torch_compat.destroy_library(_libraries.popitem()[1])
+    return True
 
 
 def _has_kernel(op: Op, key: str) -> bool:
     return bool(torch_compat.has_kernel(op.name(), key))
 
 
-def _call_at(op: Op, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_backend(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    keys = functools.reduce(operator.or_, map(torch_compat.keys_of, tensors_in(args, kwargs)))
+    key = torch_compat.resolve_key(op, (keys & _BELOW).highestPriorityTypeId())
     return torch_compat.call_at_key(op)(key, *args, **kwargs)
 
 
-def _call_backend(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    keys = functools.reduce(operator.or_, map(torch_compat.keys_of, tensors_in(args, kwargs)))
-    key = torch_compat.resolve_key(op, (keys & _BELOW).highestPriorityTypeId())
-    return _call_at(op, key, args, kwargs)
-
-
-def _kernel(interceptor: Interceptor, proceed: Proceed) -> Callable[..., Any]:
+def _kernel(interceptor: Interceptor, proceed: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if state.checked or not switch.is_on:
-            return proceed(args, kwargs)
-        return _run_plainly(interceptor, args, kwargs, proceed)
+            return proceed(*args, **kwargs)
+        return _check_and_proceed(interceptor, args, kwargs, proceed)
 
     return _hide_from_dynamo(kernel)
 
 
-def _keyed_kernel(interceptor: Interceptor, op: Op) -> Callable[..., Any]:
+def _keyed_kernel(interceptor: Interceptor, op: Op, next_kernel: Callable[[Any], Kernel]) -> Kernel:
+    """The call's key set tells where its tensors are, sooner than the tensors could."""
+    on_host = functools.partial(torch_compat.redispatcher(op), _HOST)
+
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_on_host = torch_compat.key_set_id(keys) in _PLAIN_HOST
+        proceed = on_host if is_on_host else next_kernel(keys)
         if state.checked or not switch.is_on:
-            return op.redispatch(keys & _BELOW, *args, **kwargs)
-        return _run_plainly(
-            interceptor, args, kwargs, lambda a, k: op.redispatch(keys & _BELOW, *a, **k)
-        )
+            return proceed(*args, **kwargs)
+        if not (is_on_host and interceptor.lets_host_go_first()):
+            return _check_and_proceed(interceptor, args, kwargs, proceed)
+        state.checked = interceptor.covers_inner_ops
+        try:
+            return proceed(*args, **kwargs)
+        except (IndexError, RuntimeError):
+            state.checked = False
+            _check_and_proceed(interceptor, args, kwargs, lambda *_, **__: None)
+            raise
+        finally:
+            state.checked = False
 
     return _hide_from_dynamo(kernel)
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def _hide_from_dynamo(function: Kernel) -> Kernel:
     torch_compat.hide_from_dynamo(function)
     return function
 
 
 @_hide_from_dynamo
-def _run_plainly(
-    interceptor: Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed
+def _check_and_proceed(
+    interceptor: Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Kernel
 ) -> Any:
     compiler = torch_compat.set_eval_frame(None)
     try:
         # Subclasses and modes had their turn before the dispatcher was entered.
         with torch_compat.without_torch_function():
-            return interceptor(args, kwargs, proceed)
+            checked = interceptor.check(args, kwargs)
+            if checked is not None:
+                (args, kwargs), state.checked = checked, interceptor.covers_inner_ops
+            return proceed(*args, **kwargs)
     except DeviceAssertError as error:
         raise error.with_traceback(None) from None  # our own frames would bury the user's
     finally:
+        state.checked = False
         torch_compat.set_eval_frame(compiler)

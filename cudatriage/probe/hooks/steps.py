@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,15 +37,22 @@ def hook_steps() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+    state.open_steps += 1
+    has_closure = callable(kwargs.get("closure")) or any(map(callable, args[1:]))
     step_starting.publish(StepStart(optimizer, has_closure))
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    # Every `step` runs in the same wrapper, so a second such frame is an optimizer around this one.
-    wrapper = sys._getframe(1)
-    if not any(frame.f_code is wrapper.f_code for frame in walk(wrapper.f_back)):
-        step_finished.publish(optimizer)
+    # A step that raised is still counted as open, so only the stack can tell for certain.
+    if state.open_steps > 1 and _is_inside_another_step(sys._getframe(1)):
+        return
+    state.open_steps = 0
+    step_finished.publish(optimizer)
+
+
+def _is_inside_another_step(wrapper: FrameType) -> bool:
+    """Every `step` runs in the same wrapper, so a second such frame is an optimizer around it."""
+    return any(frame.f_code is wrapper.f_code for frame in walk(wrapper.f_back))
 
 
 def _hook_backward() -> None:
@@ -64,7 +72,7 @@ def _hook_backward() -> None:
     @functools.wraps(backward)
     def remembering_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if _is_loss(tensors) and not state.ours:
-            original = unscaled.pop(id(tensors), None)
+            original = unscaled.pop(id(tensors), None) if unscaled else None
             backward_starting.publish(
                 Loss(tensors, False) if original is None else Loss(original, True)
             )

@@ -15,12 +15,13 @@ from torch.utils.data import IterableDataset, default_collate
 
 from .. import torch_compat
 from ..hooks.events import Delivery, Epoch
-from ..tensors import Path, leaves, size_in_bytes
+from ..tensors import Path, leaves
 from .datasets import fetch
 
 REMEMBERED_BATCHES = 64  # Trainer reads a whole accumulation window ahead
 COPIED_BYTES_PER_BATCH = 2**20
 BORROWED_BATCHES = 2  # larger tensors are not copied, and are let go after this many batches
+_size = operator.itemgetter(0)
 
 
 class Field:
@@ -30,13 +31,15 @@ class Field:
         self.path = path
         self.delivered = weakref.ref(tensor)
         self.borrowed = not copy
-        self._values: Tensor | None = tensor.detach().clone() if copy else tensor.detach()
-        self._version = _version(self._values)
+        kept = tensor.detach() if tensor.requires_grad or not copy else tensor
+        self._values: Tensor | None = kept.clone() if copy else kept
+        self._version = 0 if copy else _version(kept)
 
     def values(self) -> Tensor | None:
         """None once a borrowed tensor has been changed or let go."""
         kept = self._values
-        return kept if kept is not None and _version(kept) == self._version else None
+        is_changed = self.borrowed and kept is not None and _version(kept) != self._version
+        return None if is_changed else kept
 
     def release(self) -> None:
         self._values = None
@@ -75,8 +78,8 @@ class Batches:
     def add(self, delivery: Delivery) -> Batch:
         allowance = COPIED_BYTES_PER_BATCH
         fields = []
-        sized = [(size_in_bytes(tensor), path, tensor) for path, tensor in leaves(delivery.data)]
-        for size, path, tensor in sorted(sized, key=operator.itemgetter(0)):
+        sized = [(tensor.nbytes, path, tensor) for path, tensor in leaves(delivery.data)]
+        for size, path, tensor in sorted(sized, key=_size):
             allowance -= size
             fields.append(Field(path, tensor, copy=allowance >= 0))
         dataset, collate, batched = torch_compat.loader_parts(delivery.iterator)
@@ -116,6 +119,6 @@ def _version(tensor: Tensor) -> int:
 
 def as_numbers(indices: Any) -> list[int] | None:
     try:
-        return [index.__index__() for index in indices]
-    except (AttributeError, TypeError):
+        return list(map(operator.index, indices))
+    except TypeError:
         return None

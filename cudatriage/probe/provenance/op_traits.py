@@ -52,6 +52,7 @@ class Traits:
     rerunnable: bool  # an op from elsewhere may be a collective, or have other effects
     runs_on_host: bool  # fused attention and cuDNN's ops do not
     changes_no_value: bool  # though its schema says that it writes
+    always_views: bool  # unlike `reshape`, which may copy
 
 
 @functools.cache
@@ -87,6 +88,11 @@ def traits(op: Op) -> Traits:
         runs_on_host=torch_compat.has_any_kernel(op.name())
         and torch_compat.has_computed_kernel(op.name(), "CPU"),
         changes_no_value=torch.Tag.inplace_view in op.tags or name == "record_stream",
+        always_views=op.is_view
+        and name != "lift_fresh"
+        and op.namespace == "aten"
+        and torch_compat.has_any_kernel(op.name())
+        and not torch_compat.has_kernel(op.name(), "CompositeImplicitAutograd"),
     )
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import torch_compat
 from ..checks.checker import is_capturing
-from ..context.stack import is_compiled, is_user, library_frame, walk
+from ..context.stack import is_compiled, is_library_file, is_user_file, walk
 from ..hooks.every_op import EveryOpMode
 from ..tensors import FINITE, is_dense, severity, worst
 from ..thread_state import state
@@ -121,6 +121,10 @@ class Tracer:
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: OpSite | None = None
     ) -> Any:
         """`site` is for an op that is run again, away from its line."""
+        # Half of all ops are views. They need no record, and a line only for their gradients.
+        is_view = traits(op).always_views and not self.finds_non_finite
+        if is_view and self._safely(self._skips_view, op, args):
+            return op(*args, **kwargs)
         given = {**dict(zip(traits(op).parameters, args)), **kwargs}
         before, stand_ins = self._safely(self._before, op, given), state.stand_ins
         try:
@@ -155,6 +159,12 @@ class Tracer:
         finally:
             state.ours = was_ours
 
+    def _skips_view(self, op: Op, args: tuple[Any, ...]) -> bool:
+        if not args or not is_dense(args[0]):
+            return False
+        self._note_weight(args[0])
+        return True
+
     def _before(self, op: Op, given: dict[str, Any]) -> dict[str, Any]:
         self._forward_sites.label_nodes()
         arguments = {name: self._logged(value) for name, value in given.items()}
@@ -171,11 +181,14 @@ class Tracer:
             return value
         if not is_dense(value):
             return _OPAQUE
-        if isinstance(value, torch.nn.Parameter):
-            version = self.log.version(value)
+        self._note_weight(value)
+        return self.log.ref(value)
+
+    def _note_weight(self, tensor: Tensor) -> None:
+        if isinstance(tensor, torch.nn.Parameter):
+            version = self.log.version(tensor)
             version.weight = version.through_weights = True
             version.from_batch = False
-        return self.log.ref(value)
 
     def _after(self, op: Op, call: _Call, site: OpSite | None) -> None:
         _, given, arguments, result, _ = call
@@ -235,19 +248,19 @@ class Tracer:
 
 
 def site_here(op: str, step: int) -> OpSite:
-    stack, module = [], None
+    """This runs for every traced op, so it passes over the stack only once."""
+    stack, module, library = [], None, None
     for frame in walk(sys._getframe(1)):
         stack.append(frame)
-        if module is None and frame.f_code.co_name == "forward":
+        code = frame.f_code
+        if module is None and code.co_name == "forward":
             module = frame.f_locals.get("self")
-        if is_user(frame):
+        if is_user_file(code.co_filename):
             if is_compiled(stack):
                 break
-            inner = library_frame(stack)
-            library = inner and (inner.f_code.co_filename, inner.f_lineno, inner.f_code.co_name)
-            return OpSite(
-                op, frame.f_code.co_filename, frame.f_lineno, step, False, library, module
-            )
+            return OpSite(op, code.co_filename, frame.f_lineno, step, False, library, module)
+        if library is None and is_library_file(code.co_filename):
+            library = code.co_filename, frame.f_lineno, code.co_name
     return OpSite(op, None, 0, step)
 
 

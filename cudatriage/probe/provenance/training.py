@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections import deque
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ..tensors import FINITE, is_dense, number, worst
 from ..torch_compat import local_shard
 
 HISTORY_STEPS = 200
+_weights_of = operator.itemgetter("params")
 
 
 @dataclass
@@ -43,9 +45,10 @@ class Training:
         self._in_this_step: list[frozenset[int]] = []  # the weights of each optimizer
 
     def track(self, optimizer: Optimizer) -> _Tracked:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        groups = list(map(_weights_of, optimizer.param_groups))
         tracked = self._tracked.get(optimizer)
-        if tracked is None or tracked.count != len(weights):
+        if tracked is None or tracked.count != sum(map(len, groups)):
+            weights = [weight for group in groups for weight in group]
             floats = [w for w in weights if is_dense(local_shard(w)) and w.is_floating_point()]
             tracked = self._tracked[optimizer] = _Tracked(
                 len(weights),

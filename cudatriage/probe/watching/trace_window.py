@@ -1,7 +1,8 @@
 """Turns the tracer on for the steps that a crash is likeliest in, and off again.
 
 Those are the job's first steps, each that the tripwire marks, and the start of each pass over a
-loader. A window lasts for two batches, since a framework may read one ahead.
+loader. A window lasts for two batches, since a framework may read one ahead. One is enough where
+each batch of the pass so far was followed by exactly one step.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class TraceWindow:
         self._module_hook: Any = None
         self._epoch: Any = None
         self._is_armed = False  # to open at the next call of a module
+        self._takes_turns, self._steps = False, 0  # batches with steps, and the count at the last
         self._is_thorough = self._may_compile = self._is_whole = self._has_opened = False
         self._batches_left = self._steps_left = self._logged = self._passes = 0
 
@@ -64,10 +66,13 @@ class TraceWindow:
                 self.close()
         alarm, is_new_pass = self._tripwire.look_at(batch), batch.epoch is not self._epoch
         self._epoch, self._passes = batch.epoch, self._passes + is_new_pass
+        steps = self._history.training.steps
+        self._takes_turns = is_new_pass or (self._takes_turns and steps == self._steps + 1)
+        self._steps = steps
         if alarm is not None:
             self.alarms.append(alarm)
         if alarm or (is_new_pass and self._backoff.allows("start", self._passes)):
-            self.open()
+            self.open(batches=1 if self._takes_turns and not is_new_pass else BATCHES)
         if self._tracer is not None:
             self._tracer.tag(batch)
 

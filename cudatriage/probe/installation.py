@@ -142,7 +142,7 @@ class Installation:
                 self._hooked = True
                 for check in CHECKS:
                     self.add_check(check)
-                events.step_starting.subscribe(functools.partial(self._observe, self._before_step))
+                events.step_starting.subscribe(self._step_starting)
                 events.step_finished.subscribe(self._after_step)
                 events.backward_finished.subscribe(self._backward_finished)
                 events.pass_ended.subscribe(functools.partial(self._observe, self._end_pass))
@@ -162,6 +162,10 @@ class Installation:
                     checker = OpChecker(OpRules(op, check), self)
                     intercept(op, checker)
                     self._checkers[op] = checker
+
+    def _step_starting(self, start: events.StepStart) -> None:
+        if self.history.training.tests_weights or self.window.is_open:
+            self._observe(self._before_step, start)
 
     def _before_step(self, start: events.StepStart) -> None:
         self.history.training.track(start.optimizer)

@@ -55,6 +55,8 @@ without_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
 without_dispatch_modes = _find("torch._C:_DisableTorchDispatch")
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 without_torch_function = _find("torch._C:DisableTorchFunction")
+top_function_mode = _find("torch.overrides:_get_current_function_mode")
+without_top_function_mode = _find("torch.overrides:_pop_mode_temporarily")
 
 # Tensors, modules and autograd.
 storage_id = attrgetter("_cdata")

@@ -62,7 +62,7 @@ class Training:
 
     def count_step(self, optimizer: Optimizer) -> bool:
         """Count a step, unless this optimizer only joins one, as a GAN's second does."""
-        mine = self._tracked[optimizer].parameters
+        mine = self.track(optimizer).parameters
         joins = bool(self._in_this_step) and all(map(mine.isdisjoint, self._in_this_step))
         if not joins:
             self._in_this_step.clear()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from ..checks.checker import broken
 from ..checks.requirement import Requirement
 from ..field_ranges import field_kind, is_integer, notable_values
 from ..libraries.pyg_graphs import own_edges
@@ -83,7 +84,7 @@ class BatchChecker:
                 verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0
         failed = {}
         for position, need in enumerate(needs):
-            is_bad = need is not None and bool(need.bad.any())
+            is_bad = need is not None and bool(broken([need]))
             if need is not None and is_bad:
                 failed[position] = need
             if need is not None and need.limit:
@@ -139,7 +140,7 @@ class BatchChecker:
     def _failures_alone(self, sample: Any) -> Iterator[tuple[int, Requirement]]:
         with contextlib.suppress(Exception):  # such as a collate function that needs pairs
             for position, need in enumerate(self.requirements([sample])[1]):
-                if need is not None and need.bad.any():
+                if need is not None and broken([need]):
                     yield position, need
 
     def _check_edges(self, verdict: BatchVerdict, samples: list[Any], indices: list[int]) -> None:

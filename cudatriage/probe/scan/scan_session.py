@@ -43,6 +43,7 @@ from ..thread_state import state
 from .batch_check import described
 from .loader_scan import RECORDINGS, LoaderScan
 from .real_steps import RealStepPolicy
+from .slices import without_slice_mode
 from .step_recorder import StepRecorder
 from .token_files import TokenFiles, TokenUse
 
@@ -220,7 +221,8 @@ class ScanSession:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         try:
-            with _as_loader(), torch.no_grad(), torch_compat.without_dispatch_modes():
+            without_recorder = torch_compat.without_dispatch_modes
+            with _as_loader(), torch.no_grad(), without_recorder(), without_slice_mode():
                 yield
         except KeyboardInterrupt:
             self._is_over = True

@@ -5,11 +5,13 @@ torch skips `ids[:, :512]` altogether where the rows are shorter than that.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import torch_compat
 from ..thread_state import in_loader, state
 
 
@@ -20,6 +22,12 @@ class EverySliceMode(TorchFunctionMode):
         if func is torch.Tensor.__getitem__ and not (state.ours or in_loader()):
             args = (_truncated(*args), args[1])
         return func(*args, **(kwargs or {}))
+
+
+def without_slice_mode() -> contextlib.AbstractContextManager[Any]:
+    """Even when idle, the mode slows every call into torch. Under another mode, it must stay."""
+    is_on_top = isinstance(torch_compat.top_function_mode(), EverySliceMode)
+    return torch_compat.without_top_function_mode() if is_on_top else contextlib.nullcontext()
 
 
 def _truncated(tensor: torch.Tensor, key: Any) -> torch.Tensor:

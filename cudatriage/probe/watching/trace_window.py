@@ -91,7 +91,9 @@ class TraceWindow:
         if threading.current_thread() is not threading.main_thread():
             return
         whole |= self._is_thorough and not self._has_opened
-        self._batches_left = self._steps_left = max(batches, self._batches_left * self.is_open)
+        self._batches_left = max(batches, self._batches_left * self.is_open)
+        # A batch's work may go on after its step, with a metric or a second optimizer.
+        self._steps_left = max(BATCHES, self._batches_left)
         if self._tracer is None and not self._must_stand_aside():
             self._start_tracer()
         if self._tracer is not None:

@@ -132,3 +132,19 @@ def test_memory_does_not_grow_with_steps(tmp_path):
         assert objects_after(900) - before < 50
     """
     assert probe(tmp_path, source).records == []
+
+
+def test_steps_are_counted_once_after_a_step_has_raised_and_through_a_wrapper(tmp_path):
+    source = """
+        import contextlib
+        class Wrapper(torch.optim.Optimizer):
+            def step(self): inner.step()
+        weights = [nn.Parameter(torch.ones(1))]
+        inner, outer = torch.optim.SGD(weights, 0.1), Wrapper(weights, {})
+        with contextlib.suppress(ZeroDivisionError):
+            inner.step(lambda: 1 / 0)
+        for _ in range(3):
+            outer.step()
+        F.one_hot(torch.tensor([3]), 3)
+    """
+    assert probe(tmp_path, source).pinpoint.step == 3

@@ -137,3 +137,34 @@ def test_a_late_shift_needs_one_attempt(tmp_path):
     """
     _, report = run_script(tmp_path, source)
     assert (len(report["attempts"]), report["pinpoint"]["origin"]["op"]) == (1, "sub")
+
+
+LATE_ZERO = """
+    import itertools
+    optimizers = [torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1) for _ in range(2)]
+    batches = DataLoader([0 if n == 90 else n % 3 + 1 for n in range(99)], 3)
+    def read_ahead():
+        pairs = itertools.pairwise(batches)
+        return (current for current, following in pairs)
+    for y in {batches}:
+        {before}
+        F.one_hot(y - 1, 3)
+        {after}
+"""
+STEP = "optimizers[0].step()"
+
+
+@pytest.mark.parametrize(
+    ("batches", "before", "after"),
+    [
+        ("batches", "pass", STEP),
+        ("read_ahead()", "pass", STEP),
+        ("batches", STEP, "pass"),
+        ("batches", STEP, "optimizers[1].step()"),
+    ],
+    ids=["in turn", "read ahead", "in a metric", "before a second optimizer"],
+)
+def test_a_window_lasts_until_its_batch_has_been_used(tmp_path, batches, before, after):
+    source = LATE_ZERO.format(batches=batches, before=before, after=after)
+    found = probe(tmp_path, source).pinpoint
+    assert (found.sample, found.origin.op) == (90, "sub")

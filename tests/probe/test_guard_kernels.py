@@ -16,8 +16,10 @@ def has_kernel():
 def error():
     try:
         table[torch.tensor([4])]
-    except Exception as raised:
-        return type(raised).__name__
+    except cudatriage.DeviceAssertError:
+        return "DeviceAssertError"
+    except IndexError:
+        return "IndexError"
 """
 
 

@@ -48,7 +48,7 @@ class Enforcement:
     defer: Callable[[Call, list[Requirement]], None] | None = None
 
 
-class Scope(Protocol):
+class CheckScope(Protocol):
     def enforcement_for(self, *, on_device: bool) -> Enforcement | None:
         """None where such a call is not to be checked now."""
 
@@ -80,7 +80,7 @@ class OpRules:
 class OpChecker:
     """Applies one overload's rules to its calls."""
 
-    def __init__(self, rules: OpRules, scope: Scope) -> None:
+    def __init__(self, rules: OpRules, scope: CheckScope) -> None:
         self.rules, self.name, self._scope = rules, rules.name, scope
         # One of torch's ops hands checked values to its inner ops; a custom op can do anything.
         self.covers_inner_ops = rules.op.namespace == "aten"

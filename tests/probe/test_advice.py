@@ -26,6 +26,11 @@ parser.add_argument("--n-classes", type=int)
 args = parser.parse_args()
 num_classes = args.n_classes
 """
+POSITIONS = """
+import sys
+sys.argv += ["--max-target-len=4", "--model_max_length", "40"]
+nn.Embedding(16, 2)(torch.arange({length}))
+"""
 MASKS = "torch.tensor([0, 255 if i == 9 else 1])"
 FOLDERS = "rows.classes = ['.ipynb_checkpoints', *'abcd']"
 READER = "rows.reader = Rows(); rows.reader.class_to_idx = dict.fromkeys(['__MACOSX', *'abcd'])"
@@ -71,6 +76,21 @@ CASES = {
         "set vocab_size to at least 5",
         ("Rows(), 4", "Rows(), 5"),
     ),
+    "a length option": (
+        POSITIONS.format(length="min(30, int(sys.argv[-1]))"),
+        "Set --model_max_length to 16 or less",
+        ('"40"', '"16"'),
+    ),
+    "-1 in a uint16 mask": (
+        classifier("[1, 65535 if i % 9 == 8 else 0]"),
+        "Pass ignore_index=65535",
+        (":]), y)", ":]), y, ignore_index=65535)"),
+    ),
+    "-100 in a uint16 token file": (
+        classifier("65436 if i == 9 else 0", step="nn.Embedding(4, 2)(y)"),
+        "replace it with an id from 0 to 3",
+        ("65436", "3"),
+    ),
     "a subtraction": (classifier("i % 4 - 1"), "remove the subtraction", ("i % 4 - 1", "i % 4")),
     "one bad row": (
         classifier("77 if i == 21 else i % 4"),
@@ -108,6 +128,8 @@ def test_the_advice_ends_the_crash(tmp_path, name):
         (classifier("torch.tensor([0, 1, 255])", "num_classes = 2"), "mask > 0"),
         (classifier("-1 if i == 9 else i % 4"), "remove the subtraction"),
         (classifier("i % 5 - 1"), "already start at 0"),
+        (classifier("i % 5 if i < 399 else 65535"), "65536"),
+        (POSITIONS.format(length=50), "--model_max_length"),
         (classifier("i % 4 + 1", "rows.classes = list('abcde')"), "Subtract 1"),
     ],
 )

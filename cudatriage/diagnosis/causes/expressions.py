@@ -28,6 +28,7 @@ class _Unknown(jinja2.StrictUndefined):
         return True
 
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _no  # type: ignore[assignment]
+    __hash__ = object.__hash__  # type: ignore[assignment]
     __add__ = __radd__ = __sub__ = __rsub__ = _still_unknown  # type: ignore[assignment]
 
 

@@ -31,7 +31,7 @@ _ADAPTERS = (
 
 
 def add_settings(settings: JobSettings, job: JobObjects, need: Requirement) -> None:
-    add_own_settings(settings, job, need.limit)
+    add_own_settings(settings, job, need)
     for adapter in _ADAPTERS:
         with contextlib.suppress(Exception):  # a library's insides change, and cost only its facts
             adapter.add_settings(settings, job, need)

@@ -103,6 +103,55 @@ def test_the_ring_names_the_sample_of_a_value_that_the_tripwire_knew(tmp_path):
     )
 
 
+def test_sorted_labels_trip_the_wire_as_they_reach_the_limit(tmp_path):
+    source = """
+        for y in DataLoader(torch.arange(300), 1):
+            F.cross_entropy(torch.zeros(1, 250, device="sim"), y.to("sim") + 1)
+    """
+    found = watch(tmp_path, source)[1]["pinpoint"]
+    assert (found["value"], found["sample"], found["origin"]["op"]) == (250, 249, "add")
+
+
+def test_the_ring_tells_a_plain_batch_from_later_ones_like_it(tmp_path):
+    source = """
+        table = torch.eye(9).to("sim")
+        for step, y in enumerate(DataLoader([0, 8] + [1, 1] * 30 + [7, 7] * 3, 2)):
+            F.embedding(y.to("sim", non_blocking=True), table[:5] if step else table)
+        torch.sim.synchronize()
+    """
+    found = watch(tmp_path, source)[1]["pinpoint"]
+    assert (found["value"], found["sample"]) == (7, 62)
+
+
+def test_the_ring_finds_the_place_in_a_token_file(tmp_path):
+    source = """
+        import numpy as np
+        tokens = np.random.default_rng(0).integers(90, size=900).astype("uint16")
+        tokens[500] = 95
+        tokens.tofile("tokens.bin")
+        def window(start):
+            return np.memmap("tokens.bin", "uint16", "r")[start : start + 30].astype("int64")
+        for start in range(0, 900, 30):
+            F.embedding(torch.tensor(window(start)).to("sim"), torch.eye(90, device="sim"))
+    """
+    source = watch(tmp_path, source)[1]["pinpoint"]["source"]
+    assert source["files"][0].endswith("tokens.bin") and source["offset"] == 500
+
+
+@pytest.mark.slow
+def test_the_ring_knows_that_generate_is_still_running(tmp_path):
+    source = """
+        import transformers as T
+        model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
+        model.to("sim").generate(
+            torch.tensor([[3], [4]]).to("sim"), max_new_tokens=5, eos_token_id=1, pad_token_id=9,
+            prefix_allowed_tokens_fn=lambda row, ids: [row + 1],
+        )
+    """
+    cause = watch(tmp_path, source)[1]["events"][0]["causes"][0]
+    assert "generate fills finished rows with pad_token_id 9" in cause["summary"]
+
+
 def test_an_op_that_is_not_checked_blames_no_other_and_gives_the_last_batches(tmp_path):
     fail = "step == 50 and torch.sim.fail('Custom.cu:1: f: Assertion `ok` failed.\\n')"
     source = loop(change=f"{fail}; y = y + (step == 51) * 9", more="step == 52 and loss.item()")

@@ -12,9 +12,9 @@ import torch
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
-from ..context.job_objects import JobObjects
+from ..context.job_objects import JobObjects, Scope
 from ..context.names import path_in_models
-from ..context.stack import LiveFrames, source_line
+from ..context.stack import LiveFrames, is_user, source_line
 from ..field_ranges import field_name
 from ..investigation import Investigation
 from ..protocol.pinpoint import Frame, format_number
@@ -22,7 +22,8 @@ from ..provenance import batch_layout
 from ..provenance.batches import Batch
 from ..provenance.lookup import JobHistory
 from ..provenance.matching import sample_at
-from ..tensors import first_true, number, unravel
+from ..provenance.op_log import OpSite
+from ..tensors import equal, first_true, number, unravel, whole_storage
 from .ring import Ring, Slot, Summary, on_copy
 from .tripwire import Alarm
 
@@ -35,8 +36,15 @@ def investigate_ring(
     for entry in ring.landed():
         summary = ring.summary_in(entry) if entry.is_summary else None
         if summary.bad_count if summary else _copy_in(entry).bad.any():
-            return _investigate(entry, summary, JobHistory(batches=history.batches), stack, note)
+            return _investigate(entry, summary, _as_of(entry, history), stack, note)
     return None
+
+
+def _as_of(entry: Slot, history: JobHistory) -> JobHistory:
+    """Without the batches that came after the op, and the losses, which are on the device."""
+    earlier = JobHistory(mapped_files=history.mapped_files)
+    earlier.batches.recent += (b for b in history.batches.recent if b.serial <= entry.last_batch)
+    return earlier
 
 
 def _investigate(
@@ -52,7 +60,10 @@ def _investigate(
     else:
         whole = _delivered(entry, summary, history)
         need = whole or _one_element(entry, summary)
-    work = Investigation(entry.site.op, need, _site(entry, stack), history, note)
+    site = _site(entry, stack)
+    if summary is None and _is_in_last_batch(need, history):
+        site.batch = entry.last_batch
+    work = Investigation(entry.site.op, need, site, history, note)
     work.facts.from_copy = True
     work.run()
     if summary is not None and whole is None:
@@ -61,6 +72,13 @@ def _investigate(
             entry.geometry.shape, index, None if entry.is_total else summary.bad_count
         )
     return work
+
+
+def _is_in_last_batch(need: Requirement, history: JobHistory) -> bool:
+    """The latest batch may have been read ahead, so only its values show that it was in use."""
+    storage = whole_storage(need.tensor)
+    fields = (values for batch in list(history.batches.recent)[-1:] for _, values in batch.kept())
+    return any(values.is_cpu and equal(values.reshape(-1), storage) for values in fields)
 
 
 def _copy_in(entry: Slot) -> Requirement:
@@ -94,7 +112,7 @@ def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requiremen
 
 def _site(entry: Slot, stack: LiveFrames) -> CallSite:
     place, job = entry.site, JobObjects.of(stack, [])
-    job.scopes = []  # they are of the op that heard of the error, which is another
+    job.scopes = _call_from(place, stack)
     frame = (
         Frame(place.file, place.line, None, source_line(place.file, place.line))
         if place.file
@@ -111,6 +129,21 @@ def _site(entry: Slot, stack: LiveFrames) -> CallSite:
         site.module = path_in_models(place.module, job.variables.values())
         job.modules, site.module_classes = [place.module], (type(place.module).__name__,)
     return site
+
+
+def _call_from(place: OpSite, stack: LiveFrames) -> list[Scope]:
+    """The library's method, such as `generate`, that is still running on the op's own line.
+
+    Calls further in belong to the op that heard of the error, which is another.
+    """
+    at = next((at for at, frame in enumerate(stack) if is_user(frame)), None)
+    if at is None or (stack[at].f_code.co_filename, stack[at].f_lineno) != (place.file, place.line):
+        return []
+    calls = [each for each in JobObjects.of(stack[:at], []).scopes if "self" in each.names]
+    return [
+        each._replace(names={k: v for k, v in each.names.items() if not torch.is_tensor(v)})
+        for each in calls[-1:]
+    ]
 
 
 def about_last_batches(history: JobHistory, alarms: Iterable[Alarm]) -> str:

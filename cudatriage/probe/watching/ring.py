@@ -45,6 +45,7 @@ class Slot(NamedTuple):
     need: Requirement  # with the host's copy, or an empty tensor of that dtype, as its tensor
     geometry: Geometry  # of the tensor within the copy
     site: OpSite
+    last_batch: int  # the serial of the latest one when the op was called
     start: int
     size: int
     is_summary: bool
@@ -60,7 +61,7 @@ class Ring:
         self._count = 0
         self._is_pinned = False
 
-    def add(self, need: Requirement, site: OpSite) -> None:
+    def add(self, need: Requirement, site: OpSite, last_batch: int) -> None:
         tensor = need.tensor.detach()
         if not tensor.numel():
             return
@@ -81,6 +82,7 @@ class Ring:
             on_copy(need, kept),
             Geometry.of(tensor) if is_whole else _dense(tensor),
             site,
+            last_batch,
             start,
             size,
             is_summary,

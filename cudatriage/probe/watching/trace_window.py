@@ -34,7 +34,7 @@ class TraceWindow:
         self.on_change: Callable[[], None] = lambda: None
         self.alarms: collections.deque[Alarm] = collections.deque(maxlen=3)
         self._history, self._note = history, note
-        self._tripwire, self._backoff = Tripwire(), Backoff()
+        self.tripwire, self._backoff = Tripwire(), Backoff()
         self._tracer: Tracer | None = None
         self._module_hook: Any = None
         self._epoch: Any = None
@@ -64,7 +64,7 @@ class TraceWindow:
             self._logged = logged
             if self._batches_left <= 0 or self._must_stand_aside():
                 self.close()
-        alarm, is_new_pass = self._tripwire.look_at(batch), batch.epoch is not self._epoch
+        alarm, is_new_pass = self.tripwire.look_at(batch), batch.epoch is not self._epoch
         self._epoch, self._passes = batch.epoch, self._passes + is_new_pass
         steps = self._history.training.steps
         self._takes_turns = is_new_pass or (self._takes_turns and steps == self._steps + 1)

@@ -1,7 +1,10 @@
 """Tells a batch that is unlike all before it, on the host and at the cost of a few numbers.
 
-It knows no limits, only each field's ends and width so far. Labels of 0 to 9 trip it on the first
-batch or two and then never again, until a 10 comes. A false alarm costs only a slower step.
+It knows each field's ends and width so far. Labels of 0 to 9 trip it on the first batch or two
+and then never again, until a 10 comes. A false alarm costs only a slower step.
+
+Labels that are sorted by class look like a counter, so it backs off. It trips all the same as they
+reach the limit of some op, such as a loss's 1,000 classes.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ MOST_FLOATS = 2**12  # boxes and coordinates become indices; images do not
 MOST_COLUMNS = 6
 FREE_ALARMS = 8
 MOST_FIELDS = 256
+MOST_LIMITS = 16
 
 
 class Alarm(NamedTuple):
@@ -37,6 +41,7 @@ class _Known:
     width: int = 0
     markers: set[float] = field(default_factory=set)
     batches: int = 0
+    edges_reached: int = 0
 
 
 class Backoff:
@@ -55,6 +60,11 @@ class Tripwire:
     def __init__(self) -> None:
         self._known: dict[Any, _Known] = {}
         self._backoff = Backoff()
+        self._limits: set[int] = set()
+
+    def add_limit(self, limit: int | None) -> None:
+        if limit and len(self._limits) < MOST_LIMITS:
+            self._limits.add(limit)
 
     def look_at(self, batch: Batch) -> Alarm | None:
         alarm = None
@@ -66,9 +76,21 @@ class Tripwire:
             if known is None and len(self._known) < MOST_FIELDS:
                 known = self._known[key] = _Known()
             news = known and _news(known, values, count)
-            if known and news and self._backoff.allows(key, known.batches):
+            if not (known and news):
+                continue
+            if self._reaches_an_edge(known) or self._backoff.allows(key, known.batches):
                 alarm = Alarm(batch, each, news[0])
         return alarm
+
+    def _reaches_an_edge(self, known: _Known) -> bool:
+        """Whether it is the first to get to 0, a marker, or within a shift of 1 of a limit."""
+        low = min((low for low, _ in known.ranges.values()), default=math.inf)
+        high = max((high for _, high in known.ranges.values()), default=0)
+        edges = [limit + shift for limit in self._limits for shift in (-1, 0, 1)]
+        reached = sum(size >= edge for size in (high, known.width) for edge in edges)
+        reached += len(known.markers) + (low <= 0) + (low < 0)
+        before, known.edges_reached = known.edges_reached, reached
+        return reached > before
 
 
 def _news(known: _Known, values: Tensor, count: int) -> list[float | None]:

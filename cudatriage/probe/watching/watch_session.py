@@ -61,8 +61,11 @@ class WatchSession:
             return
         try:
             self._ring = self._ring or Ring()
+            site = site_here(call.name, self._history.training.steps)
+            recent = self._history.batches.recent
             for need in needs:
-                self._ring.add(need, site_here(call.name, self._history.training.steps))
+                self._ring.add(need, site, recent[-1].serial if recent else -1)
+                installation.window.tripwire.add_limit(need.limit)
         except Exception as error:
             # On a dead device our copy fails first. The op itself is about to tell the job.
             if not _FROM_A_KERNEL.search(str(error)) or not is_dead():

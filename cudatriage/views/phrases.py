@@ -11,6 +11,7 @@ INFERRED = (
     "This pinpoint is inferred: no op was caught in the act. It joins the line where the process "
     "died to the last non-finite tensor seen before that, which may not be what killed it."
 )
+ONLY_THE_LINE = "No op was caught in the act, so only the line where the process died is known."
 
 
 class Code(str):

@@ -53,7 +53,8 @@ def causes(report: Report) -> tuple[Cause, ...]:
 def cautions(report: Report) -> tuple[str, ...]:
     """What limits the answer, and so must be read with it."""
     if report.pinpoint and report.pinpoint.inferred:
-        return (phrases.INFERRED, *report.warnings)
+        has_value = report.pinpoint.value is not None
+        return (phrases.INFERRED if has_value else phrases.ONLY_THE_LINE, *report.warnings)
     return report.warnings
 
 

@@ -176,6 +176,12 @@ def test_the_jobs_fate_is_its_own(tmp_path):
     assert not is_gone(done.stdout) and report["attempts"][0]["seed"] is None
 
 
+def test_a_segfault_is_given_no_stale_step_and_no_unseen_tensor(tmp_path):
+    done, report = watch(tmp_path, loop(more="step == 30 and __import__('ctypes').string_at(0)"))
+    assert (report["events"][0]["family"], report["pinpoint"]["step"]) == ("segfault", None)
+    assert "only the line" in done.stderr and "non-finite tensor" not in done.stderr
+
+
 def test_no_gpu_is_made_up_unless_asked_for(tmp_path):
     assert watch(tmp_path, "print(torch.cuda.is_available())", env={})[0].stdout == "False\n"
 

@@ -138,7 +138,9 @@ def _crash_in_output(attempt: AttemptResult, log: Report, database: Database) ->
         return None
     if log.events[0].family == "segfault":
         suspect = process.suspect if process else None
-        report = explain_native_crash(log, suspect, process.steps if process else None, database)
+        # Under `watch`, the count on record may be some seconds old.
+        step = process.steps if process and attempt.conditions.mode != "watch" else None
+        report = explain_native_crash(log, suspect, step, database)
         return Crash(attempt, report, process)
     return Crash(attempt, log, process)
 

@@ -100,7 +100,7 @@ class Investigation:
         found = dataclasses.replace(self._pinpoint, batch=tuple(indices))
         self._pinpoint = datasets.with_sample(found, dataset, sample)
         self._batch, self._trace_from = Batch(-1, dataset, indices, None, Epoch(), []), None
-        datasets.add_class_facts(self.facts, dataset)
+        datasets.add_class_facts(self.facts, dataset, self._site.objects)
 
     def place_element(self, shape: Index, index: Index | None, bad_count: int | None) -> None:
         """Only the first bad element was kept of this tensor, so nothing is said of the rest."""

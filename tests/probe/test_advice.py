@@ -33,6 +33,7 @@ nn.Embedding(16, 2)(torch.arange({length}))
 """
 MASKS = "torch.tensor([0, 255 if i == 9 else 1])"
 FOLDERS = "rows.classes = ['.ipynb_checkpoints', *'abcd']"
+SPLITS = "rows.classes = list('abcde'); train = Rows(); train.classes = list('{}')"
 READER = "rows.reader = Rows(); rows.reader.class_to_idx = dict.fromkeys(['__MACOSX', *'abcd'])"
 
 
@@ -107,6 +108,11 @@ CASES = {
         "Delete __MACOSX",
         ("'__MACOSX', ", ""),
     ),
+    "a class that one split lacks": (
+        classifier("i % len(self.classes)", SPLITS.format("abde")),
+        "the same classes: remove c here",
+        ("abcde", "abde"),
+    ),
     "a stray folder": (
         classifier("i % len(self.classes)", FOLDERS),
         "Delete .ipynb_checkpoints",
@@ -128,6 +134,7 @@ def test_the_advice_ends_the_crash(tmp_path, name):
         (classifier("torch.tensor([0, 1, 255])", "num_classes = 2"), "mask > 0"),
         (classifier("-1 if i == 9 else i % 4"), "remove the subtraction"),
         (classifier("i % 5 - 1"), "already start at 0"),
+        (classifier("i % 5", SPLITS.format("abcd")), "mismatched"),
         (classifier("i % 5 if i < 399 else 65535"), "65536"),
         (POSITIONS.format(length=50), "--model_max_length"),
         (classifier("i % 4 + 1", "rows.classes = list('abcde')"), "Subtract 1"),

@@ -181,6 +181,8 @@ class Measurements(JobSettings):
     # The dataset's own list of classes, and its code.
     class_count: int | None = None
     stray_class: str | None = None  # a folder that a tool made, such as .ipynb_checkpoints
+    unshared_class: str | None = None  # one that another split lacks, so their numbers differ
+    other_class_count: int | None = None  # of that split
     subtraction_at: str | None = None  # a line of a stream's `__iter__` that takes 1 off a label
     graph_nodes: int | None = None  # in the one graph that has the bad edge
     graph_node: int | None = None  # the edge's end, as that graph numbers it

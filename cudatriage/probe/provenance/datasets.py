@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from ..context.job_objects import JobObjects
 from ..protocol.pinpoint import Dataset, Pinpoint
 from ..protocol.records import Measurements
 from ..thread_state import state
@@ -32,21 +33,30 @@ def with_sample(pinpoint: Pinpoint, dataset: Any, index: int | None) -> Pinpoint
     )
 
 
-def add_class_facts(facts: Measurements, dataset: Any) -> None:
+def add_class_facts(facts: Measurements, dataset: Any, job: JobObjects) -> None:
     inner = unwrap(dataset, None)[0]
-    own = getattr(inner, "__dict__", {})
-    # timm keeps them one step down, on the dataset's reader.
-    holders = (own, *(getattr(value, "__dict__", {}) for value in own.values()))
-    lists = (each.get(key) for each in holders for key in ("classes", "class_to_idx"))
-    names = next((each for each in lists if isinstance(each, (list, tuple, dict))), None)
-    if names and all(isinstance(name, str) for name in names):
+    if names := _class_names(inner):
         facts.class_count = len(names)
         facts.stray_class = next(filter(_STRAY_FOLDER.fullmatch, names), None)
+        for other in map(_class_names, job.instances("Dataset")):
+            # A class that only follows all of the other split's moves no label.
+            if other and set(other) < set(names) and other != names[: len(other)]:
+                facts.unshared_class = min(set(names) - set(other))
+                facts.other_class_count = len(other)
     place = _definition(inner)
     if isinstance(inner, IterableDataset) and place.is_users and place.file and place.line:
         lines = inspect.getblock(linecache.getlines(place.file)[place.line - 1 :])
         found = (n for n, line in enumerate(lines, place.line) if _LESS_1.match(line))
         facts.subtraction_at = next((f"{os.path.basename(place.file)}:{n}" for n in found), None)
+
+
+def _class_names(dataset: Any) -> list[str]:
+    own = getattr(unwrap(dataset, None)[0], "__dict__", {})
+    # timm keeps them one step down, on the dataset's reader.
+    holders = (own, *(getattr(value, "__dict__", {}) for value in own.values()))
+    lists = (each.get(key) for each in holders for key in ("classes", "class_to_idx"))
+    names = next((each for each in lists if isinstance(each, (list, tuple, dict))), ())
+    return list(names) if all(isinstance(name, str) for name in names) else []
 
 
 def fetch(dataset: Any, index: int) -> Any:

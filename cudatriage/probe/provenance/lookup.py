@@ -77,7 +77,7 @@ def add_provenance(
         pinpoint = datasets.with_sample(pinpoint, batch.dataset, index)
         indices = None if batch.indices is None else tuple(batch.indices)
         pinpoint = dataclasses.replace(pinpoint, batch=indices)
-        datasets.add_class_facts(facts, batch.dataset)
+        datasets.add_class_facts(facts, batch.dataset, site.objects)
         facts.batch_serial = batch.serial
         _add_recent_range(
             facts, history.batches, batch, _field_of(need.tensor, batch, path.arrival)

@@ -121,4 +121,6 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     if not isinstance(value, Mapping):
         opaque = callable(value) or isinstance(value, type(math))
         value = {} if opaque else getattr(value, "__dict__", {})
-    return [(str(key), child) for _, (key, child) in zip(range(most), value.items())]
+    # An optimizer's state has tensors as keys, and printing one would read all of its values.
+    items = zip(range(most), value.items())
+    return [(at if isinstance(key, Tensor) else str(key), child) for at, (key, child) in items]

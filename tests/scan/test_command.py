@@ -254,3 +254,21 @@ def test_a_model_that_needs_dynamo_is_scanned(tmp_path):
     done = cudatriage("scan", "-o", "out.json", "--", "python", "train.py", cwd=tmp_path)
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["audit"]["samples"], report["warnings"]) == ([30], []), done.stderr
+
+
+def test_a_checkpoint_saved_from_a_device_prints_no_weights(tmp_path):
+    source = """
+        def printed(self): raise SystemExit("a weight was printed")
+        nn.Parameter.__repr__ = printed
+        table = nn.Embedding(4, 2).to("sim")
+        optimizer = torch.optim.Adam(table.parameters())
+        def save(optimizer):
+            torch.save(optimizer.state_dict(), "state.pt")
+            torch.zeros(2)  # as large as a batch
+        for loader in DataLoader([1] * 20, 2), DataLoader([1] * 19 + [4], 2):
+            for ids in loader:
+                table(ids.to("sim")).sum().backward()
+                optimizer.step()
+                save(optimizer)
+    """
+    assert listed(scan(tmp_path, source, env=SIMULATOR)[1]) == [[], [19]]

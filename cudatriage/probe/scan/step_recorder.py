@@ -75,6 +75,7 @@ class StepRecorder:
         self._nodes: Any = WeakIdKeyDictionary()
         self._serials = itertools.count()
         self._sites: dict[tuple[Any, ...], CallSite] = {}
+        self._studied: list[Recording] = []  # the kept ones and the trials
         self._is_on = False
 
     def follow(self, data: Any, owner: Any, is_kept: bool, trial: Any = None) -> Recording:
@@ -88,6 +89,7 @@ class StepRecorder:
         tensors = dict(leaves(data))
         copies = {path: on_host(t).clone() for path, t in tensors.items()} if is_kept else {}
         recording = Recording(owner, copies, trial, is_kept=is_kept)
+        self._studied += [recording] * (is_kept or trial is not None)
         for path, tensor in tensors.items():
             self._nodes[tensor] = node = Node(Memory(recording, frozenset([path])), path)
             _note_sizes(node, tensor)
@@ -132,7 +134,7 @@ class StepRecorder:
         name, sizes = traits(op).name, list[Size]()
         if batch and (name in _HANDLES_A_NAN or (name in ("ne", "eq") and args[0] is args[1])):
             batch.handles_nan = True
-        sized_by = _TAKES_SIZES.fullmatch(name) and (batch or self.batch_in_use(job_stack()))
+        sized_by = _TAKES_SIZES.fullmatch(name) and (batch or self._batch_that_sized(args))
         level = ALL_SIZES if name in ("slice", "narrow") and batch else MOST_SIZES
 
         def kept(value: Any, is_size: bool) -> Any:
@@ -151,6 +153,13 @@ class StepRecorder:
         nodes += [size.node for size in sizes]
         site = site_here(name, 0)
         return Step(next(self._serials), op, kept_args, kept_kwargs, steps_behind(*nodes), site)
+
+    def _batch_that_sized(self, args: Any) -> Recording | None:
+        """Searching the job's frames is slow, and needless where no number is a batch's size."""
+        items = (v if isinstance(v, (list, tuple)) else [v] for v in args)
+        numbers = {item for group in items for item in group if type(item) is int}
+        is_possible = any(not numbers.isdisjoint(each.sizes) for each in self._studied)
+        return self.batch_in_use(job_stack()) if is_possible else None
 
     def _add_outputs(
         self, op: Op, step: Step | None, given: dict[Tensor, Node], result: Any

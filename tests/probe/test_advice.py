@@ -92,6 +92,11 @@ CASES = {
         "replace it with an id from 0 to 3",
         ("65436", "3"),
     ),
+    "a negative id in one row": (
+        classifier("-3 if i == 21 else 0", step="nn.Embedding(4, 2)(y)"),
+        "Otherwise correct sample 21",
+        ("-3 if", "3 if"),
+    ),
     "a subtraction": (classifier("i % 4 - 1"), "remove the subtraction", ("i % 4 - 1", "i % 4")),
     "one bad row": (
         classifier("77 if i == 21 else i % 4"),

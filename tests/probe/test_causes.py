@@ -58,7 +58,7 @@ CASES = {
     "negative padding": (
         loaded("torch.tensor([5, 9, -1])", "nn.Embedding(100, 2)(y)"),
         "index-logic",
-        "Replace -1",
+        "replace it with a real row",
     ),
     "long sequence": ("nn.Embedding(16, 2)(torch.arange(20))", "sequence-too-long", "within 16"),
     "edge to no node": (

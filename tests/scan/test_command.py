@@ -272,3 +272,16 @@ def test_a_checkpoint_saved_from_a_device_prints_no_weights(tmp_path):
                 save(optimizer)
     """
     assert listed(scan(tmp_path, source, env=SIMULATOR)[1]) == [[], [19]]
+
+
+def test_a_sample_of_a_random_split_is_listed_by_its_place_in_the_whole(tmp_path):
+    source = """
+        labels = torch.arange(60) % 3
+        labels[41] = 3
+        shuffled, _ = torch.utils.data.random_split(TensorDataset(labels), [60, 0])
+        for (y,) in DataLoader(shuffled, 4):
+            F.one_hot(y.cuda(), 3)
+    """
+    scan(tmp_path, source, "-o", "bad.csv")
+    with open(tmp_path / "bad.csv", encoding="utf-8-sig") as table:
+        assert [row["row"] for row in csv.DictReader(table)] == ["TensorDataset[41]"]

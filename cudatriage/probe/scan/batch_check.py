@@ -19,7 +19,7 @@ from ..libraries.pyg_graphs import own_edges
 from ..protocol.scan_results import BadSample
 from ..provenance.datasets import fetch
 from ..sources.contents import snapshot
-from ..sources.sample_reads import read_again
+from ..sources.sample_reads import source_to_list
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
 
@@ -175,7 +175,7 @@ class BatchChecker:
         checks = self.recipe.checks
         family = next((c.need.family for at, c in enumerate(checks) if at == row.check), "")
         with contextlib.suppress(Exception):  # the job's own code
-            return dataclasses.replace(row, source=read_again(self.dataset, row.sample, family))
+            return dataclasses.replace(row, source=source_to_list(self.dataset, row.sample, family))
         return row
 
 

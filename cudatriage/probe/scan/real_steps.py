@@ -19,7 +19,7 @@ from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..provenance import datasets
 from ..provenance.lookup import JobHistory
-from ..sources.sample_reads import read_again
+from ..sources.sample_reads import read_again, source_to_list
 from ..tensors import first_true, number
 from .step_recorder import Recording, StepRecorder
 
@@ -91,7 +91,7 @@ def _add_trials_failure(recording: Recording, violation: Violation) -> int:
     value = None if need.total is not None else number(need.tensor[first_true(need.bad)].item())
     others = [] if trial.unusual.is_width else [i for i, _ in scan.trials.holders(trial.unusual)]
     for index in (trial.index, *others):
-        source = read_again(scan.loader.dataset, index, need.family)
+        source = source_to_list(scan.loader.dataset, index, need.family)
         scan.status.bad.append(BadSample(index, position, value, 1, None, index in others, source))
     scan.report()
     return int(position)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import sys
@@ -64,6 +65,14 @@ def read_again(dataset: Any, index: int, family: str) -> SampleSource:
     with recording_reads() as reads, contextlib.suppress(Exception):  # the job's own code
         fetch(dataset, index)
     return source_of(dataset, index, family, reads, Trail())
+
+
+def source_to_list(dataset: Any, index: int, family: str) -> SampleSource:
+    """An index into a random split means nothing in the next run, so the one beneath is given."""
+    source, (inner, row) = read_again(dataset, index, family), unwrap(dataset, index)
+    if inner is dataset or source.files or source.entries:
+        return source
+    return dataclasses.replace(source, entries=(f"{type(inner).__name__}[{row}]",))
 
 
 def source_of(

@@ -15,7 +15,8 @@ def of_loader(loader: AuditLoader) -> list[Phrase]:
         return []
     total = "" if loader.size is None else f" of {loader.size:,}"
     counts = f"{loader.checked:,}{total} read, {len(loader.samples):,} bad"
-    checks = list(dict.fromkeys(map(_check, loader.checks)))
+    values_first = sorted(loader.checks, key=lambda check: check.sizes_only)
+    checks = list(dict.fromkeys(map(_check, values_first)))
     more = len(checks) - MOST_CHECKS
     unchecked = phrases.listed(loader.unchecked_fields, 8)
     return [
@@ -35,7 +36,7 @@ def _check(check: FieldCheck) -> Phrase:
     site = check.site
     how = "" if check.exact else "; only its unusual values were tried"
     return phrase(
-        Code(", ".join(check.fields)),
+        "the batch's size" if check.sizes_only else Code(", ".join(check.fields)),
         Aside(f"{check.op} needs {check.requirement}{how}"),
         Aside(f"at {PureWindowsPath(site.file).name}:{site.line}") if site else None,
     )

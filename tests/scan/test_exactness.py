@@ -100,3 +100,17 @@ def test_a_graph_is_listed_wherever_it_falls_in_its_batch(tmp_path):
     _, report = scan(tmp_path, source)
     assert listed(report) == [[17, 23]]
     assert "has 4 nodes" in report["events"][0]["causes"][0]["summary"]
+
+
+def test_a_field_that_only_gives_a_length_is_not_taken_for_checked(tmp_path):
+    source = """
+        table = nn.Embedding(8, 2)
+        rows = [torch.tensor([1, 2, 9 if n == 33 else 3]) for n in range(60)]
+        for ids in DataLoader(rows, 4):
+            ids = ids.cuda()
+            table(torch.arange(ids.size(1))) + table(torch.tensor(ids.tolist()))
+    """
+    done, report = scan(tmp_path, source)
+    loader = report["audit"]["loaders"][0]
+    assert (loader["samples"], loader["unchecked_fields"]) == ([33], ["batch"])
+    assert loader["checks"][0]["sizes_only"] and "the batch's size" in done.stderr + done.stdout

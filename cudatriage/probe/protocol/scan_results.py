@@ -16,6 +16,7 @@ class FieldCheck:
     site: Frame | None = None
     requirement: str | None = None
     exact: bool = True  # False where only a few samples were tried, on the job's own step
+    sizes_only: bool = False  # the sizes of `fields` lead to it, and their values do not
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from .example import investigate_example, with_totals
 from .extremes import Extremes
 from .learning import learn
 from .progress import ProgressBar
-from .recipe import LITERAL, LearnedCheck, Recipe
+from .recipe import LITERAL, LearnedCheck, Recipe, fields_read
 from .step_recorder import Recording
 from .trials import Trial, Trials
 
@@ -99,7 +99,7 @@ class LoaderScan:
         status.checks += [
             _field_check(c, recordings, exact=False) for c in left_out if c.need.limit
         ]
-        reached = {field_kind(path) for check in checks for path in check.fields}
+        reached = set(map(field_kind, fields_read(*self.recipe.checks)))
         kinds = dict.fromkeys(field_kind(path) for each in recordings for path in each.fields)
         status.unchecked_fields = [field_name(kind) for kind in kinds if kind not in reached]
 
@@ -195,7 +195,7 @@ class LoaderScan:
                 self._examples[at][1][0],
                 None,
                 at,
-                Recipe([check], LITERAL).reads_only_sizes,
+                not fields_read(check),
             )
             for at, check in enumerate(self.recipe.checks)
             if at in self._examples and len(self._examples[at][0]) == 1
@@ -224,21 +224,22 @@ class LoaderScan:
 
     def _unusual(self, recordings: list[Recording], left_out: list[LearnedCheck]) -> Iterator[Any]:
         """Of the fields that no recipe follows all the way."""
-        followed = {field_kind(path) for check in self.recipe.checks for path in check.fields}
-        followed -= {
-            field_kind(path) for check in left_out if check.need.limit for path in check.fields
-        }
+        lost = {field_kind(path) for each in left_out if each.need.limit for path in each.fields}
+        followed = set(map(field_kind, fields_read(*self.recipe.checks))) - lost
+        measured = {field_kind(path) for each in self.recipe.checks for path in each.fields} - lost
         passed = [r for r in recordings if not r.failed]
         for kind in self._extremes.values.keys() - followed:
             tensors = [t for r in passed for p, t in r.fields.items() if field_kind(p) == kind]
             tensors = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
             usual = set[int]().union(*map(notable_values, tensors))
             width = max((tensor.size(-1) for tensor in tensors if tensor.dim() > 1), default=0)
-            yield from self._extremes.beyond(kind, usual, width)
+            unusual = self._extremes.beyond(kind, usual, width)
+            yield from (each for each in unusual if not (each.is_width and kind in measured))
 
 
 def _field_check(check: LearnedCheck, recordings: list[Recording], exact: bool) -> FieldCheck:
-    fields = tuple(sorted({field_name(field_kind(path)) for path in check.fields}))
+    read = fields_read(check) if exact else check.fields
+    fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
     limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
     needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
-    return FieldCheck(fields, check.op, check.site.user_frame, needs, exact)
+    return FieldCheck(fields, check.op, check.site.user_frame, needs, exact, exact and not read)

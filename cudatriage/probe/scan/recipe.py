@@ -110,6 +110,22 @@ def steps_behind(*nodes: Node) -> list[Step]:
     return [step for node in nodes for step in (node.step, node.memory.last_write) if step]
 
 
+def fields_read(*checks: LearnedCheck) -> set[Path]:
+    """Those whose values, and not just whose sizes, play a part in these checks."""
+    seen: set[Node] = set()
+    pending: list[Any] = [[check.node, check.limit] for check in checks]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, Size) and value.dims is None:
+            pending.append(value.node)
+        elif isinstance(value, Node) and value not in seen:
+            seen.add(value)
+            pending += ([*step.args, *step.kwargs.values()] for step in steps_behind(value))
+    return {node.path for node in seen if node.path is not None}
+
+
 class Recipe:
     def __init__(self, checks: list[LearnedCheck], level: int) -> None:
         self.checks, self._level = checks, level
@@ -121,13 +137,6 @@ class Recipe:
                 pending += step.needs
         program: list[Step | LearnedCheck] = [*steps, *checks]
         self._program = sorted(program, key=lambda each: each.serial)
-
-    @property
-    def reads_only_sizes(self) -> bool:
-        """No field's values play a part, as in a check of lengths against a table."""
-        inputs = [each.args if isinstance(each, Step) else [each.node] for each in self._program]
-        flat = (v for args in inputs for arg in args for v in (arg if type(arg) is list else [arg]))
-        return not any(isinstance(value, Node) and value.path is not None for value in flat)
 
     def run(
         self, fields: Fields, call: Callable[[Step, Any, Any], Any] | None = None

@@ -20,6 +20,8 @@ from cudatriage.runner.relay import Relay, SavedOutput
 from cudatriage.runner.signals import Signals
 
 TICK_SECONDS = 0.05
+LOOK_SECONDS, HANDS_OFF_LOOK_SECONDS = 0.2, 2.0  # between two looks at the processes, at least
+FASTEST_GROWTH = 16 << 30  # bytes a second, of a job's memory
 # How long a job has to end by itself: time to print a traceback, or for all ranks to catch up.
 PATIENCE: dict[StopReason, float] = {
     "finding": 5.0,
@@ -85,7 +87,7 @@ class Supervisor:
         self._signals = signals
         self._cleanup = cleanup
         self._tree = Tree()
-        self._next_look = 0.0
+        self._next_look = self._next_memory_check = 0.0
         self._peak = 0
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> Ending:
@@ -157,7 +159,8 @@ class Supervisor:
     def _pace(self) -> None:
         """Looking takes a fiftieth of our time at most, however big the job or slow the disk."""
         now = time.monotonic()
-        self._next_look = now + min(max(0.2, 50 * (now - self._looked_at)), 10.0)
+        least = HANDS_OFF_LOOK_SECONDS if self._limits.hands_off else LOOK_SECONDS
+        self._next_look = now + min(max(least, 50 * (now - self._looked_at)), 10.0)
 
     def _pass_on(self, number: signal.Signals) -> None:
         if number == signal.SIGINT:  # a shell acts on it only once its child has had it too
@@ -192,12 +195,14 @@ class Supervisor:
         devices = {process.device for process in self._records.processes if process.is_worker}
         if devices != {"cpu"}:
             return None
-        room, limit = memory.room(), self._limits.max_memory
+        limit, now = self._limits.max_memory, time.monotonic()
         if limit is not None and self._peak > limit:
             return "memory"
-        if room.free < room.reserve < self._tree.memory():
-            return "memory"
-        return None
+        if now < self._next_memory_check:
+            return None
+        room = memory.room()
+        self._next_memory_check = now + min((room.free - room.reserve) / FASTEST_GROWTH, 1.0)
+        return "memory" if room.free < room.reserve < self._tree.memory() else None
 
     def _wait(self, seconds: float, *, whole_tree: bool) -> None:
         deadline = time.monotonic() + seconds

@@ -19,8 +19,7 @@ def is_integer(tensor: Tensor) -> bool:
 
 def notable_values(tensor: Tensor) -> set[int]:
     """Its ends, and its ends apart from the markers, which would hide a label of 19 behind 255."""
-    lowest, highest = tensor.aminmax()
-    low, high = int(lowest.item()), int(highest.item())
+    low, high = map(int, torch.aminmax(tensor))
     if low not in MARKERS and high not in MARKERS:
         return {low, high}
     values = distinct_values(tensor, low, high)

@@ -42,7 +42,7 @@ def add_own_settings(settings: JobSettings, job: JobObjects, need: Requirement) 
 
 def _length_option(need: Requirement) -> str | None:
     """The one that allows more than the limit. One that this input exceeds does not cut it."""
-    least = max((need.limit or 0) + 1, *need.tensor.shape[-1:], 0)
+    least = max([(need.limit or 0) + 1, *need.tensor.shape[-1:]])
     typed = _LENGTH_OPTION.findall(" ".join(sys.argv))
     options = {option for option, value in typed if int(value) >= least}
     return options.pop() if len(options) == 1 else None

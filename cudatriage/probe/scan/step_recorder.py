@@ -156,8 +156,7 @@ class StepRecorder:
 
     def _batch_that_sized(self, args: Any) -> Recording | None:
         """Searching the job's frames is slow, and needless where no number is a batch's size."""
-        items = (v if isinstance(v, (list, tuple)) else [v] for v in args)
-        numbers = {item for group in items for item in group if type(item) is int}
+        numbers = {item for item in _flattened(args) if type(item) is int}
         is_possible = any(not numbers.isdisjoint(each.sizes) for each in self._studied)
         return self.batch_in_use(job_stack()) if is_possible else None
 
@@ -249,9 +248,14 @@ def _as_ours() -> Iterator[None]:
         state.ours = False
 
 
+def _flattened(args: Any) -> Iterator[Any]:
+    for value in args:
+        is_group = isinstance(value, (list, tuple)) and not isinstance(value, Size)
+        yield from value if is_group else [value]
+
+
 def _sizes_in(step: Step | None) -> list[Size]:
-    items = (v if type(v) is list else [v] for v in step.args) if step else ()
-    return [item for group in items for item in group if isinstance(item, Size)]
+    return [item for item in _flattened(step.args if step else ()) if isinstance(item, Size)]
 
 
 def _share_memory(left: Tensor, right: Tensor) -> bool:

@@ -112,7 +112,7 @@ def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requiremen
 
 def _site(entry: Slot, stack: LiveFrames) -> CallSite:
     place, job = entry.site, JobObjects.of(stack, [])
-    job.scopes = _call_from(place, stack)
+    job.scopes = _call_from(place, stack, job.scopes)
     frame = (
         Frame(place.file, place.line, None, source_line(place.file, place.line))
         if place.file
@@ -131,7 +131,7 @@ def _site(entry: Slot, stack: LiveFrames) -> CallSite:
     return site
 
 
-def _call_from(place: OpSite, stack: LiveFrames) -> list[Scope]:
+def _call_from(place: OpSite, stack: LiveFrames, scopes: list[Scope]) -> list[Scope]:
     """The library's method, such as `generate`, that is still running on the op's own line.
 
     Calls further in belong to the op that heard of the error, which is another.
@@ -139,7 +139,7 @@ def _call_from(place: OpSite, stack: LiveFrames) -> list[Scope]:
     at = next((at for at, frame in enumerate(stack) if is_user(frame)), None)
     if at is None or (stack[at].f_code.co_filename, stack[at].f_lineno) != (place.file, place.line):
         return []
-    calls = [each for each in JobObjects.of(stack[:at], []).scopes if "self" in each.names]
+    calls = [each for each in scopes[:at] if "self" in each.names]
     return [
         each._replace(names={k: v for k, v in each.names.items() if not torch.is_tensor(v)})
         for each in calls[-1:]

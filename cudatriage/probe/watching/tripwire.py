@@ -68,18 +68,16 @@ class Tripwire:
 
     def look_at(self, batch: Batch) -> Alarm | None:
         alarm = None
-        for each in batch.fields:
-            key, values = (type(batch.dataset), field_kind(each.path)), each.values()
-            known = self._known.get(key)
-            if values is None or not values.is_cpu or not (count := values.numel()):
-                continue
-            if known is None and len(self._known) < MOST_FIELDS:
-                known = self._known[key] = _Known()
-            news = known and _news(known, values, count)
-            if not (known and news):
-                continue
-            if self._reaches_an_edge(known) or self._backoff.allows(key, known.batches):
-                alarm = Alarm(batch, each, news[0])
+        for each, values in batch.kept():
+            key = type(batch.dataset), field_kind(each.path)
+            has_room = key in self._known or len(self._known) < MOST_FIELDS
+            if has_room and values.is_cpu and values.numel():
+                known = self._known.get(key) or self._known.setdefault(key, _Known())
+                news = _news(known, values)
+                if news and (
+                    self._reaches_an_edge(known) or self._backoff.allows(key, known.batches)
+                ):
+                    alarm = Alarm(batch, each, news[0])
         return alarm
 
     def _reaches_an_edge(self, known: _Known) -> bool:
@@ -93,11 +91,11 @@ class Tripwire:
         return reached > before
 
 
-def _news(known: _Known, values: Tensor, count: int) -> list[float | None]:
+def _news(known: _Known, values: Tensor) -> list[float | None]:
     """What is new in this field, which is then known too."""
     known.batches += 1
     news: list[float | None] = []
-    for column, ends in enumerate(_ends(values, count)):
+    for column, ends in enumerate(_ends(values)):
         low, high = known.ranges.get(column, (math.inf, -math.inf))
         for value in ends:
             if value in MARKERS or not math.isfinite(value):
@@ -107,15 +105,15 @@ def _news(known: _Known, values: Tensor, count: int) -> list[float | None]:
             elif not low <= value <= high:
                 low, high = known.ranges[column] = min(low, value), max(high, value)
                 news.append(value)
-    shape = values.shape
-    if len(shape) > 1 and shape[-1] > known.width and is_integer(values):
-        known.width = shape[-1]
+    if values.dim() > 1 and values.size(-1) > known.width and is_integer(values):
+        known.width = values.size(-1)
         news.append(None)
     return news
 
 
-def _ends(values: Tensor, count: int) -> Iterable[Iterable[float]]:
+def _ends(values: Tensor) -> Iterable[Iterable[float]]:
     """A narrow table of floats has its ends by column: a class number would hide a coordinate."""
+    count = values.numel()
     if is_integer(values):
         spread = (
             values if count <= MOST_INTEGERS else values.flatten()[:: count // MOST_INTEGERS | 1]

@@ -48,7 +48,13 @@ CASES = {
     "token past a plain table": (
         loaded("torch.tensor([5, 9, 101])", "nn.Embedding(100, 2)(tokens)", "tokens"),
         "vocab-mismatch",
-        "vocab_size to at least 102",
+        "If the data's vocabulary has such ids, set vocab_size to at least 102",
+    ),
+    "token far past a library model's table": (
+        "class Model(nn.Embedding):\n    def resize_token_embeddings(self): pass\n"
+        + loaded("torch.tensor([5, 9, 9000])", "Model(100, 2)(tokens)", "tokens"),
+        "vocab-mismatch",
+        "Encode the data with the model's own tokenizer, or set vocab_size to at least 9001",
     ),
     "unseen id": (
         loaded("torch.arange(32)", "nn.Embedding(20, 2)(users)", "users"),

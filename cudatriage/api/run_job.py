@@ -143,7 +143,8 @@ def _report(
     rerun_with = rerun_line(request.command)
     report = summarize(judgement, rerun_with)
     if request.settings.mode == "scan":
-        report = with_scan(report, judgement.attempts[0], request.database, rerun_with)
+        option = own_resume_option(request.command)
+        report = with_scan(report, judgement.attempts[0], request.database, rerun_with, option)
     if request.settings.resume and not any(p.resumed for p in judgement.attempts[0].processes):
         troubles = [*troubles, not_resumed(own_resume_option(request.command))]
     if request.original is not None:

@@ -223,6 +223,22 @@ def test_resume_points_to_a_plain_jobs_own_option(tmp_path):
     assert "`--resume-from`" in run_script(tmp_path, source, "--resume")[1]["warnings"][0]
 
 
+CLEAN = "for y in DataLoader([1] * 9, 2): F.one_hot(y, 3)"
+
+
+def test_a_clean_scan_points_to_the_jobs_own_resume_option(tmp_path):
+    source = f"import argparse\nargparse.ArgumentParser().add_argument('--resume-from')\n{CLEAN}"
+    step = scan(tmp_path, source)[1]["next_step"]
+    assert "`--resume-from`" in step["text"]
+    assert step["command"].startswith("cudatriage run -- ")
+
+
+def test_a_clean_scan_says_which_jobs_resume_works_for(tmp_path):
+    step = scan(tmp_path, CLEAN)[1]["next_step"]
+    assert "a Hugging Face Trainer or Lightning job" in step["text"]
+    assert step["command"].startswith("cudatriage run --resume -- ")
+
+
 LATE = (
     "Saving model checkpoint to out/checkpoint-40000\n 82%|####  | 41000/50000 [9:00:01<1:58:00]\n"
 )
@@ -233,6 +249,7 @@ def test_a_late_crash_in_the_data_is_sent_to_scan():
     assert step.command.startswith("cudatriage scan -- ")
     assert "at step 41,000, after at least 9.0 hours" in step.text
     assert "out/checkpoint-40000" in step.text
+    assert "for a Hugging Face Trainer or Lightning job" in step.text
 
 
 def test_an_early_crash_is_sent_to_run():

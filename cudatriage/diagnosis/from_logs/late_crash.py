@@ -17,12 +17,15 @@ def quicker_step(log: LogFacts, event: Event, command: tuple[str, ...]) -> NextS
     time = f"{seconds / 3600:.1f} hours" if seconds >= 5400 else f"{seconds // 60} minutes"
     reached = [f"at step {step:,}"] * bool(step) + [f"after at least {time}"] * bool(seconds)
     cost = f"The job died {', '.join(reached)}, and a plain rerun would take as long again."
-    resume = f"`cudatriage run --resume` starts from a checkpoint such as {log.checkpoint}"
+    resume = (
+        f"start from a checkpoint such as {log.checkpoint}. `cudatriage run --resume` does that "
+        "for a Hugging Face Trainer or Lightning job. For another, add its own option."
+    )
     if any(cause.id in _IN_THE_DATA for cause in event.causes[:2]):
-        otherwise = f" If that finds nothing, {resume}." if log.checkpoint else ""
+        otherwise = f" If that finds nothing, {resume}" if log.checkpoint else ""
         text = f"{cost} Check all of the data first, without training.{otherwise}"
         return NextStep(text, shlex.join(("cudatriage", "scan", "--", *command)))
     if log.checkpoint is None:
         return None
-    text = f"{cost} For a Trainer or Lightning job, {resume}. For another, add its own option."
+    text = f"{cost} To save time, {resume}"
     return NextStep(text, shlex.join(("cudatriage", "run", "--resume", "--", *command)))

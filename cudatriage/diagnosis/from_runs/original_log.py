@@ -13,6 +13,10 @@ from cudatriage.facts.run_facts import AttemptResult
 from cudatriage.report import Event, NextStep, Report
 
 LATE_STEP = 1000
+HOW_TO_RESUME = (
+    "With --resume, a Hugging Face Trainer or Lightning job starts from its last checkpoint. "
+    "Any other job needs its own option for that."
+)
 INDEXING = {"index-select", "gather-scatter", "tensor-index"}
 # A log's family follows the kernel and a rerun's follows the public op, so these can be one crash.
 COULD_BE = {
@@ -30,7 +34,7 @@ def lateness(original: Report) -> str | None:
         return None
     return (
         f"The crash in the log came after step {max(steps):,}. If the cause may be in the data, "
-        "`cudatriage scan` is quicker. Or add --resume, to start from the last checkpoint."
+        f"`cudatriage scan` is quicker. {HOW_TO_RESUME}"
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.audit_totals import worst_histogram
 from cudatriage.diagnosis.from_runs.finding_report import explain
+from cudatriage.diagnosis.from_runs.original_log import HOW_TO_RESUME
 from cudatriage.diagnosis.from_runs.outcome import outcome
 from cudatriage.facts.run_facts import AttemptResult
 from cudatriage.probe.protocol.records import Finding, ScanIncrement
@@ -18,7 +19,11 @@ NOTHING_CHECKED = "Nothing could be checked. This does not mean that the data is
 
 
 def with_scan(
-    base: Report, attempt: AttemptResult, database: Database, rerun_with: Callable[[str], str]
+    base: Report,
+    attempt: AttemptResult,
+    database: Database,
+    rerun_with: Callable[[str], str],
+    own_resume_option: str | None,
 ) -> Report:
     """`base` tells how the job itself ran."""
     parts: dict[int, list[list[ScanIncrement]]] = collections.defaultdict(list)
@@ -46,12 +51,13 @@ def with_scan(
     every = [increment for process in attempt.processes for increment in process.scans]
     audit = _audit(list(loaders.values()), [groups[key] for key in keys], every)
     audit = dataclasses.replace(audit, complete=audit.complete and word in ("finished", "scanned"))
+    next_step = _next_step(audit, reports, rerun_with, own_resume_option)
     report = dataclasses.replace(
         base,
         source="scan",
         audit=audit,
         verdict=_verdict(audit, reports),
-        next_step=(word == "too-old" and base.next_step) or _next_step(audit, reports, rerun_with),
+        next_step=(word == "too-old" and base.next_step) or next_step,
         events=(),
         pinpoint=None,
         warnings=(*base.warnings, *_early_end(word, sentence)),
@@ -154,7 +160,10 @@ def _verdict(audit: Audit, reports: Sequence[Report]) -> str:
 
 
 def _next_step(
-    audit: Audit, reports: Sequence[Report], rerun_with: Callable[[str], str]
+    audit: Audit,
+    reports: Sequence[Report],
+    rerun_with: Callable[[str], str],
+    own_resume_option: str | None,
 ) -> NextStep:
     if reports and reports[0].next_step:
         return reports[0].next_step
@@ -162,7 +171,10 @@ def _next_step(
         return NextStep("Repair or drop those samples. `-o bad.csv` lists each with its error.")
     if has_checked(audit):
         text = "If the job has crashed, the cause is likelier in the model or a random transform."
-        return NextStep(f"{text} Rerun it from its last checkpoint:", rerun_with("--resume"))
+        if own_resume_option:
+            way = f"Its script has `{own_resume_option}`: add that to start from a checkpoint."
+            return NextStep(f"{text} Rerun it. {way}", rerun_with(""))
+        return NextStep(f"{text} Rerun it. {HOW_TO_RESUME}", rerun_with("--resume"))
     text = "A scan needs a DataLoader or a token file whose data reaches the model. Try this:"
     return NextStep(text, rerun_with("--keep-going"))
 

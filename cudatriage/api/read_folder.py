@@ -13,6 +13,7 @@ from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.outcome import attempt_row
 from cudatriage.diagnosis.from_runs.run_report import judge, summarize
+from cudatriage.diagnosis.from_runs.scan_report import with_scan
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
 from cudatriage.files import write_atomically
@@ -65,6 +66,8 @@ def read_run_folder(path: Path, database: Database | None = None) -> Report:
     attempts = _attempts(folder, chosen, logs, database)
     command = _command(attempts[0])
     report = summarize(judge(attempts, database), rerun_line(command))
+    if attempts[0].conditions.mode == "scan":
+        report = with_scan(report, attempts[0], database, rerun_line(command))
     notes, warnings = damage + records.notes(), reasons_unprobed(folder.records)
     if chosen is not None and len(everyone) > 1:
         warnings.append(_which_start(chosen, everyone))

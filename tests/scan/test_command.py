@@ -131,8 +131,7 @@ def test_ranks_share_the_work_and_give_one_report(tmp_path):
     assert int(done.stdout.split("reads")[-1].split()[0]) < 2 * 403
 
 
-def test_ctrl_c_keeps_the_result_so_far(tmp_path):
-    source = """
+SLOW = """
 class Slow(Dataset):
     def __len__(self): return 10**6
     def __getitem__(self, i):
@@ -140,7 +139,10 @@ class Slow(Dataset):
         return 9 if i == 50 else 0
 for y in DataLoader(Slow(), 4): F.one_hot(y, 3)
 """
-    write_script(tmp_path, PRELUDE + source)
+
+
+def test_ctrl_c_keeps_the_result_so_far(tmp_path):
+    write_script(tmp_path, PRELUDE + SLOW)
     line = [*TOOL, "scan", "-o", "report.json", "--", sys.executable, "train.py"]
     with running(line, cwd=tmp_path, preexec_fn=_default_interrupt) as process:
         wait_until((tmp_path / "halfway").exists)
@@ -149,6 +151,38 @@ for y in DataLoader(Slow(), 4): F.one_hot(y, 3)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (listed(report), report["audit"]["loaders"][0]["checked"]) == ([[50]], 400)
     assert not report["audit"]["complete"]
+
+
+def test_a_scan_that_is_killed_leaves_its_bad_samples_in_the_report(tmp_path):
+    # The pause makes the scan record its progress before the long wait.
+    source = SLOW.replace(
+        "        return 9", "        if i == 300: time.sleep(3)\n        return 9"
+    )
+    write_script(tmp_path, f"{PRELUDE}\nimport time{source}")
+    line = [*TOOL, "scan", "--run-dir", "scanned", "--", sys.executable, "train.py"]
+    with running(line, cwd=tmp_path) as process:
+        wait_until((tmp_path / "halfway").exists)
+        process.kill()
+        wait_until((tmp_path / "scanned/report.json").exists)
+    report = json.loads((tmp_path / "scanned/report.json").read_text())
+    assert (report["source"], listed(report)) == ("scan", [[50]])
+    assert not report["audit"]["complete"]
+
+
+LAST_IS_BAD = "for y in DataLoader([1] * 99 + [7], 2): F.one_hot(y, 3)"
+
+
+def test_a_scans_report_is_rebuilt_from_its_records(tmp_path):
+    _, saved = scan(tmp_path, LAST_IS_BAD, "--run-dir", "scanned")
+    (tmp_path / "scanned/report.json").unlink()
+    rebuilt = json.loads(triage(tmp_path / "scanned").to_json())
+    assert listed(rebuilt) == [[99]] and rebuilt["verdict"] == saved["verdict"]
+    assert rebuilt["attempts"][0]["detail"] == "The job finished."
+
+
+def test_a_scan_of_part_of_the_data_does_not_blame_the_model(tmp_path):
+    step = scan(tmp_path, LAST_IS_BAD, "--max-batches", "5")[1]["next_step"]
+    assert step["text"].startswith("The scan did not reach all of the data")
 
 
 def _default_interrupt():

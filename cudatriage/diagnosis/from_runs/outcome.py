@@ -70,9 +70,12 @@ def outcome(
     fault = fallbacks_fault(attempt)
     if fault is not None:
         return "fallback-limit", f"The CPU fallback, not your code, ended this run. {fault}"
+    crash_free &= attempt.conditions.mode != "scan"  # it replaces the bad values that it finds
     so_far = ", with no crash so far" * crash_free
     word, sentence = (
-        _cut_short(attempt, so_far) or _error_end(attempt, crash_free) or _own_end(attempt, so_far)
+        _cut_short(attempt, so_far)
+        or _error_end(attempt, crash_free)
+        or _own_end(attempt, so_far, crash_free)
     )
     return word, f"{sentence.rstrip('.')}. {GPU_UNUSED}" if _stood_aside(attempt) else sentence
 
@@ -125,7 +128,7 @@ def _error_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
     return None
 
 
-def _own_end(attempt: AttemptResult, so_far: str) -> tuple[str, str]:
+def _own_end(attempt: AttemptResult, so_far: str, crash_free: bool) -> tuple[str, str]:
     ending = attempt.ending
     if any(process.running for process in attempt.processes):
         return "running", f"The job is still running{_after(attempt)}{so_far}."
@@ -133,7 +136,8 @@ def _own_end(attempt: AttemptResult, so_far: str) -> tuple[str, str]:
         return "killed", f"The job was killed{_after(attempt)}, with no error of its own."
     how = f"ended on {ending.outside_signal}" if ending and ending.outside_signal else "finished"
     was_checked = any(process.checking for process in attempt.workers) and not attempt.gpu_unused
-    return "finished", f"The job {how}{_after(attempt)}{', and no check failed' * was_checked}."
+    denial = ", and no check failed" * (was_checked and crash_free)
+    return "finished", f"The job {how}{_after(attempt)}{denial}."
 
 
 def _exit_in_words(ending: Ending) -> str:

@@ -23,7 +23,7 @@ def with_scan(
     attempt: AttemptResult,
     database: Database,
     rerun_with: Callable[[str], str],
-    own_resume_option: str | None,
+    own_resume_option: str | None = None,
 ) -> Report:
     """`base` tells how the job itself ran."""
     parts: dict[int, list[list[ScanIncrement]]] = collections.defaultdict(list)
@@ -47,7 +47,7 @@ def with_scan(
     keys = sorted(groups, key=lambda key: -len(groups[key].samples))
     reports = [explained.pop((n, c)) for n, c in keys if c is not None and (n, c) in explained]
     reports += [each for (_, check), each in explained.items() if check < 0]
-    word, sentence = outcome(attempt, None, crash_free=False)
+    word, sentence = outcome(attempt, None)
     every = [increment for process in attempt.processes for increment in process.scans]
     audit = _audit(list(loaders.values()), [groups[key] for key in keys], every)
     audit = dataclasses.replace(audit, complete=audit.complete and word in ("finished", "scanned"))
@@ -169,6 +169,11 @@ def _next_step(
         return reports[0].next_step
     if audit.groups:
         return NextStep("Repair or drop those samples. `-o bad.csv` lists each with its error.")
+    if has_checked(audit) and not audit.complete:
+        return NextStep(
+            "The scan did not reach all of the data, so a bad sample may remain. Let it run to its "
+            "end, with a larger --max-batches if that stopped it."
+        )
     if has_checked(audit):
         text = "If the job has crashed, the cause is likelier in the model or a random transform."
         if own_resume_option:

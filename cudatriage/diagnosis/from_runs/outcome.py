@@ -9,6 +9,7 @@ from cudatriage.probe.protocol.records import Halt
 from cudatriage.report import Attempt, NextStep, Rank
 
 SIGKILL_STATUS = 137
+NO_CRASH_SO_FAR = ", with no crash so far"
 GPU_UNUSED = "It saw a GPU but never started it, and the checks stand aside for host tensors there."
 
 
@@ -70,12 +71,11 @@ def outcome(
     fault = fallbacks_fault(attempt)
     if fault is not None:
         return "fallback-limit", f"The CPU fallback, not your code, ended this run. {fault}"
-    crash_free &= attempt.conditions.mode != "scan"  # it replaces the bad values that it finds
-    so_far = ", with no crash so far" * crash_free
+    crash_free &= attempt.conditions.mode != "scan"  # a scan replaces bad values, and goes on
     word, sentence = (
-        _cut_short(attempt, so_far)
+        _cut_short(attempt, crash_free)
         or _error_end(attempt, crash_free)
-        or _own_end(attempt, so_far, crash_free)
+        or _own_end(attempt, crash_free)
     )
     return word, f"{sentence.rstrip('.')}. {GPU_UNUSED}" if _stood_aside(attempt) else sentence
 
@@ -86,8 +86,8 @@ def _stood_aside(attempt: AttemptResult) -> bool:
     return attempt.gpu_unused and is_checking and attempt.conditions.mode != "scan"
 
 
-def _cut_short(attempt: AttemptResult, so_far: str) -> tuple[str, str] | None:
-    ending, halt = attempt.ending, halt_of(attempt)
+def _cut_short(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | None:
+    ending, halt, so_far = attempt.ending, halt_of(attempt), NO_CRASH_SO_FAR * crash_free
     reason = (ending and ending.stopped_for) or (halt and halt.reason)
     if reason == "stall" and halt is not None:
         return reason, f"A thread sat in {halt.place} for {halt.seconds:g} s, so the job was ended."
@@ -128,8 +128,8 @@ def _error_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
     return None
 
 
-def _own_end(attempt: AttemptResult, so_far: str, crash_free: bool) -> tuple[str, str]:
-    ending = attempt.ending
+def _own_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str]:
+    ending, so_far = attempt.ending, NO_CRASH_SO_FAR * crash_free
     if any(process.running for process in attempt.processes):
         return "running", f"The job is still running{_after(attempt)}{so_far}."
     if ending is None and not all(p.exited for p in attempt.workers if p.identity.parent is None):

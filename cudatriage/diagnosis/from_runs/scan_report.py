@@ -169,19 +169,19 @@ def _next_step(
         return reports[0].next_step
     if audit.groups:
         return NextStep("Repair or drop those samples. `-o bad.csv` lists each with its error.")
-    if has_checked(audit) and not audit.complete:
+    if not has_checked(audit):
+        text = "A scan needs a DataLoader or a token file whose data reaches the model. Try this:"
+        return NextStep(text, rerun_with("--keep-going"))
+    if not audit.complete:
         return NextStep(
             "The scan did not reach all of the data, so a bad sample may remain. Let it run to its "
             "end, with a larger --max-batches if that stopped it."
         )
-    if has_checked(audit):
-        text = "If the job has crashed, the cause is likelier in the model or a random transform."
-        if own_resume_option:
-            way = f"Its script has `{own_resume_option}`: add that to start from a checkpoint."
-            return NextStep(f"{text} Rerun it. {way}", rerun_with(""))
-        return NextStep(f"{text} Rerun it. {HOW_TO_RESUME}", rerun_with("--resume"))
-    text = "A scan needs a DataLoader or a token file whose data reaches the model. Try this:"
-    return NextStep(text, rerun_with("--keep-going"))
+    text = "If the job has crashed, the cause is likelier in the model or a random transform."
+    if own_resume_option:
+        way = f"Its script has `{own_resume_option}`: add that to start from a checkpoint."
+        return NextStep(f"{text} Rerun it. {way}", rerun_with(""))
+    return NextStep(f"{text} Rerun it. {HOW_TO_RESUME}", rerun_with("--resume"))
 
 
 def _early_end(word: str, sentence: str) -> list[str]:

@@ -59,16 +59,16 @@ def launched(settings: Settings, folder: RunFolder) -> Settings:
 
 def rerun(request: Request, say: Callable[[str], None]) -> Iterator[tuple[Report, int]]:
     """The report and exit status so far, after each attempt."""
-    folder, startup, troubles = _prepare_folder(request.run_dir)
     late = lateness(request.original) if request.original and not request.settings.resume else None
     unusable = UNUSABLE_WEIGHTS if request.settings.keep_going else None
-    for text in filter(None, [unusable, *troubles, late]):
-        say(text)
     with (
         CleanupProcess("cudatriage.api.after_kill") as cleanup,
         Signals() as signals,
         _spare_folder() as spare,
     ):
+        folder, startup, troubles = _prepare_folder(request.run_dir, spare)
+        for text in filter(None, [unusable, *troubles, late]):
+            say(text)
         limits = asked = dataclasses.replace(request.limits, keep_going=request.settings.keep_going)
         context = RunContext(request.command, folder, startup, signals, cleanup, request.crash_logs)
         settings = dataclasses.replace(
@@ -105,11 +105,13 @@ def rerun(request: Request, say: Callable[[str], None]) -> Iterator[tuple[Report
             job_input.rewind()
 
 
-def _prepare_folder(wanted: Path | None) -> tuple[RunFolder, Path | None, list[str]]:
+def _prepare_folder(
+    wanted: Path | None, spare: str | None
+) -> tuple[RunFolder, Path | None, list[str]]:
     """The run folder, the probe's place in it, and what went wrong on the way."""
     try:
         folder = RunFolder.at(wanted) if wanted else RunFolder.fresh(Path(DEFAULT_PARENT))
-        return folder, folder.install_probe(), []
+        return folder, folder.install_probe(spare), []
     except OSError as error:
         trouble = f"Cannot write {wanted or DEFAULT_PARENT}: {error.strerror}."
     try:

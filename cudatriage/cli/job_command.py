@@ -12,6 +12,7 @@ from cudatriage.api.run_job import Request, join, rerun
 from cudatriage.cli.output import Output
 from cudatriage.errors import TriageError
 from cudatriage.probe.protocol.settings import Settings
+from cudatriage.runner.attempt_files import spare_files
 from cudatriage.runner.command import check_command
 
 NO_INTERSPERSED = {"allow_interspersed_args": False}
@@ -35,6 +36,7 @@ def run_and_report(request: Request, output: Output) -> int:
     if outer is not None and outer.supervised:
         _say(f"Joining the run in {outer.run_dir}, whose options apply.")
         report, status = join(request.command, outer, request.database)
+        spare_files(outer, output.files)
         output.save(report)
         return status
     for report, status in rerun(request, _say):  # noqa: B007

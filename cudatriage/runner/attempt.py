@@ -1,5 +1,6 @@
 """One supervised run of the user's command, from its settings to what it showed."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from cudatriage.facts.run_facts import AttemptResult, Ending
 from cudatriage.probe.protocol import identity
 from cudatriage.probe.protocol.settings import Settings
-from cudatriage.runner.attempt_files import prepare_files, settle_files
+from cudatriage.runner.attempt_files import prepare_files, refusals, settle_files
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.folder import RunFolder
 from cudatriage.runner.job_environment import probe_variables
@@ -41,20 +42,24 @@ def run_attempt(
         environment.pop(stale, None)
 
     context.cleanup.expect(settings)
-    prepare_files(settings, context.crash_logs)
+    is_journalled = settings.mode != "watch"
+    listener = (
+        prepare_files(settings, context.command, context.crash_logs) if is_journalled else None
+    )
     supervisor = Supervisor(limits, records, output, context.signals, context.cleanup)
-    ending = supervisor.run(context.command, environment)
+    with listener or contextlib.nullcontext():
+        ending = supervisor.run(context.command, environment, listener)
     records.refresh(final=True)
     processes = tuple(records.processes)
-    if settings.mode != "watch":
-        settle_files(settings, processes, ending, context.crash_logs)
+    if is_journalled:
+        settle_files(settings, processes, ending)
     context.cleanup.expect(None)
 
     context.folder.save_ending(settings.key, ending)
     output.close()
     notes = (*records.notes(), *_about_output(output))
     unprobed = reasons_unprobed(context.folder.records, settings.launch)
-    warnings = (*unprobed, *_about_leftovers(ending))
+    warnings = (*unprobed, *_about_leftovers(ending, limits), *_about_refusals(refusals(settings)))
     result = AttemptResult(processes, settings.conditions, ending, notes=notes, warnings=warnings)
     return result, output
 
@@ -71,10 +76,21 @@ def _about_output(output: SavedOutput) -> list[str]:
     return notes
 
 
-def _about_leftovers(ending: Ending) -> list[str]:
+def _about_leftovers(ending: Ending, limits: Limits) -> list[str]:
     if not ending.leftovers or ending.outside_signal or ending.status != 0:
         return []
+    names = ", ".join(ending.leftovers)
+    if limits.hands_off:
+        return [f"The command left processes running, which this report does not cover: {names}."]
     return [
-        f"The command left processes running, and they were ended: {', '.join(ending.leftovers)}. "
-        "If the job runs in the background, add `wait` to its script or use `cudatriage env`."
+        f"The command left processes running, and they were ended: {names}. "
+        "If one of them starts the job, add `wait` to its script or use `cudatriage env`."
+    ]
+
+
+def _about_refusals(refused: dict[str, str]) -> list[str]:
+    paths = {reason: path for path, reason in reversed(refused.items())}
+    return [
+        f"The job was not allowed to change {path}, which could not be kept safe: {reason}."
+        for reason, path in paths.items()
     ]

@@ -1,45 +1,47 @@
-"""Decides what becomes of an attempt's writes, and keeps the crash log safe from them."""
+"""Makes the user's files safe before an attempt, and decides what becomes of its writes after."""
 
 import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Ending, Process
-from cudatriage.probe.files import undo
-from cudatriage.probe.files.journal import REDO_WANTED, UNDO_WANTED, Journal, state_of
+from cudatriage.probe.files import advance_copies, shell_commands, undo
+from cudatriage.probe.files.journal import REDO_WANTED, UNDO_WANTED, Journal
 from cudatriage.probe.protocol.pinpoint import FileChange
 from cudatriage.probe.protocol.settings import Settings
+from cudatriage.runner import file_listener
 
-_COMPARED_BYTES = 1 << 16
 
-
-def prepare_files(settings: Settings, crash_logs: Sequence[Path]) -> None:
+def prepare_files(
+    settings: Settings, command: Sequence[str], crash_logs: Sequence[Path]
+) -> file_listener.FileListener | None:
+    """Gives the listener to start the job under. Where there can be none, it makes copies."""
     first, journal = _journal(settings, 1), _journal(settings, settings.attempt)
     if settings.attempt > 1 and not first.is_marked(UNDO_WANTED):
         first.mark(REDO_WANTED)
         undo.undo(first)  # for as long as this attempt runs
-    # A shell's `>` tells nobody, and a link would be emptied with the file.
-    for path in _regular_files(crash_logs):
-        with contextlib.suppress(OSError):
-            journal.before(path)
-            journal.areas.copy(path, journal.areas.make_place("before", path))
+    if file_listener.is_available():
+        return file_listener.FileListener(journal, settings.spare_dir)
+    targets = shell_commands.changed_paths(command, os.getcwd(), os.environ)
+    try:
+        advance_copies.copy_targets(journal, targets)
+    except OSError as error:
+        settle_files(settings, (), None)
+        raise TriageError(
+            f"will not start the command: it changes {error.filename}, of which no copy can be "
+            f"kept ({error.strerror}). Give cudatriage the python command itself"
+        ) from None
+    named = (word.rpartition("=")[2] for word in command[1:])
+    places = [*map(str, crash_logs), os.curdir, *filter(os.path.exists, named)]
+    advance_copies.copy_nearby(journal, places)
+    return None
 
 
-def settle_files(
-    settings: Settings,
-    processes: Sequence[Process],
-    ending: Ending | None,
-    crash_logs: Sequence[Path] = (),
-) -> None:
+def settle_files(settings: Settings, processes: Sequence[Process], ending: Ending | None) -> None:
     """A first attempt's writes stay if it ran on the GPU or finished. Any others are undone."""
     first, journal = _journal(settings, 1), _journal(settings, settings.attempt)
-    for path in _regular_files(crash_logs, or_absent=True):
-        with contextlib.suppress(OSError):
-            if _was_overwritten(path, journal.areas.place("before", path)):
-                journal.add_line(path, "opened", "a shell")
-            elif not journal.was_opened(path):  # at most it grew, and not by the job's Python
-                journal.forget(path)
     on_gpu = any(process.is_worker and process.device != "cpu" for process in processes)
     finished = ending is not None and (ending.status, ending.stopped_for) == (0, None)
     finished = finished and not any(process.finding for process in processes)
@@ -62,18 +64,16 @@ def touched_files(run_dir: Path, launch: str = "") -> list[FileChange]:
     return sorted(found, key=lambda change: change.attempt)
 
 
+def spare_files(settings: Settings, paths: Sequence[Path]) -> None:
+    """Let these new files stay, even if the attempt is undone."""
+    for path in paths:
+        _journal(settings, settings.attempt).spare(os.path.realpath(path))
+
+
+def refusals(settings: Settings) -> dict[str, str]:
+    """The paths that the job was not allowed to change, each with the reason."""
+    return dict(_journal(settings, settings.attempt).listed("refused"))
+
+
 def _journal(settings: Settings, attempt: int) -> Journal:
-    return Journal(settings.run_dir, f"{settings.launch}-{attempt}")
-
-
-def _regular_files(paths: Sequence[Path], or_absent: bool = False) -> list[str]:
-    kinds = ("file", "absent") if or_absent else ("file",)
-    return [path for path in map(os.path.realpath, paths) if state_of(path).kind in kinds]
-
-
-def _was_overwritten(path: str, copy: str) -> bool:
-    if state_of(path).size < os.path.getsize(copy):
-        return True
-    with open(path, "rb") as now, open(copy, "rb") as before:
-        start = before.read(_COMPARED_BYTES)
-        return now.read(len(start)) != start
+    return Journal(settings.run_dir, f"{settings.launch}-{attempt}", settings.disposable)

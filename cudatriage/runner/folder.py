@@ -27,6 +27,7 @@ MARKER = "cudatriage.json"
 DEFAULT_PARENT = ".cudatriage"
 PACKAGE = "_cudatriage_probe"  # by this name its frames are told from the user's
 PROBE_SOURCE = Path(__file__).parent.parent / "probe"
+ROOM_FOR_THE_JOB = 2 << 30
 OWN_NAMES = (RECORDS_FOLDER, "probe", "job-output", KEPT_FOLDER, "report.json", "report.html")
 
 
@@ -110,14 +111,16 @@ class RunFolder:
                 f"to {FORMAT}: upgrade cudatriage"
             )
 
-    def install_probe(self) -> Path:
+    def install_probe(self, spare_dir: str | None = None) -> Path:
         """Copy the probe in, and return the folder that goes on PYTHONPATH.
 
+        If the disk is nearly full, the copy goes to `spare_dir`.
         A copy is named for its contents and never changed, since a job may be running from it.
         """
         sources = sorted(path for path in PROBE_SOURCE.rglob("*") if path.suffix in (".py", ".sh"))
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-        home = self.path / "probe" / digest[:8]
+        parent = Path(spare_dir) if spare_dir and is_nearly_full(self.path) else self.path
+        home = parent / "probe" / digest[:8]
         if not home.exists():
             draft = home.with_name(f"draft-{os.urandom(6).hex()}")
             try:
@@ -131,6 +134,14 @@ class RunFolder:
                 if not home.exists():  # else another node got there first
                     raise
         return home / PACKAGE / "startup" / "site"
+
+
+def is_nearly_full(folder: Path) -> bool:
+    """Whether what we write there could take the room that the job's next checkpoint needs."""
+    try:
+        return shutil.disk_usage(folder).free < ROOM_FOR_THE_JOB
+    except OSError:
+        return False
 
 
 def _copy_with_bytecode(source: Path, copy: Path) -> None:

@@ -11,8 +11,11 @@ from typing import TypeVar
 
 import psutil
 
+from cudatriage.probe.protocol.identity import LAUNCHERS, PARENT_VARIABLE
+
 T = TypeVar("T")
 PR_SET_CHILD_SUBREAPER = 36
+FORKING_SECONDS = 2.0  # for a shell's child to become the program that it runs
 BUSY_BYTES_PER_SECOND = 4 << 20
 
 
@@ -53,6 +56,21 @@ class Tree:
 
     def names(self) -> list[str]:
         return sorted(self._ask(psutil.Process.name).values())
+
+    def has_background_job(self, probed: Collection[int], starting_seconds: float) -> bool:
+        """Whether one is a Python that has imported torch, or is new enough that it still may.
+
+        What such a Python has itself started, such as a server, is no job of its own.
+        """
+
+        def is_job(process: psutil.Process) -> bool:
+            age = time.time() - process.create_time()
+            is_python = process.name().lower().startswith(("python", *LAUNCHERS))
+            may_become_one = age < (starting_seconds if is_python else FORKING_SECONDS)
+            is_helper = PARENT_VARIABLE in process.environ()
+            return not is_helper and (process.pid in probed or may_become_one)
+
+        return any(self._ask(is_job).values())
 
     def memory(self) -> int:
         """Bytes in use. Pages that forked workers share are counted once where the OS tells."""

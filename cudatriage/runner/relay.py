@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import subprocess
 import sys
 import threading
 import time
@@ -10,10 +11,18 @@ from collections import deque
 from pathlib import Path
 
 from cudatriage.facts.assertion_line import FROM_A_DEVICE
+from cudatriage.runner.folder import is_nearly_full
 
 HEAD_BYTES = 32 << 20
 TAIL_BYTES = 32 << 20
+MEASURED_EVERY = 1 << 18  # bytes of output, between two looks at the disk's free space
 DRAIN_SECONDS = 2.0
+_CARRY = """
+import contextlib, os
+while data := os.read(0, 4096):
+    with contextlib.suppress(OSError):
+        os.write(1, data)
+"""
 
 
 class SavedOutput:
@@ -25,7 +34,7 @@ class SavedOutput:
         self.unsaved = b""  # once closed: the end of the output, if the file could not take it
         self.error: OSError | None = None
         self.asserted_at: float | None = None  # when a device assertion was last printed
-        self._room = HEAD_BYTES
+        self._room, self._unmeasured = HEAD_BYTES, 0
         self._tail: deque[bytearray] = deque()
         self._tail_size = 0
         self._last = b""
@@ -44,11 +53,19 @@ class SavedOutput:
             if b"] Assertion " in recent and FROM_A_DEVICE.search(recent):
                 self.asserted_at = time.time()
             self._last = recent[-100:]
-            if self._room > 0:
+            if self._room > 0 and self._leaves_room(len(data)):
                 self._room -= len(data)
                 data = self._write(data)
             if data:
                 self._hold(data)
+
+    def _leaves_room(self, size: int) -> bool:
+        """On a disk that is nearly full, the job's own files come first: ours wait for its end."""
+        self._unmeasured -= size
+        if self._unmeasured < 0:
+            self._unmeasured = MEASURED_EVERY
+            self._room = 0 if is_nearly_full(self.path.parent) else self._room
+        return self._room > 0
 
     def close(self) -> None:
         with self._lock:
@@ -106,6 +123,17 @@ class _Channel(threading.Thread):
         self._target_fd = None
         os.close(self._source)
 
+    def hand_over(self) -> None:
+        """Leave the carrying to a process of its own, which ends when the stream does."""
+        with contextlib.suppress(OSError):
+            subprocess.Popen(
+                [sys.executable, "-IS", "-c", _CARRY],
+                stdin=self._source,
+                stdout=self._target_fd or subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
     def _pass_on(self, data: bytes) -> None:
         while data and self._target_fd is not None:
             try:
@@ -150,10 +178,15 @@ class Relay:
         for channel in self._channels:
             channel.resize()
 
-    def drain(self) -> None:
-        """Wait for a slow reader, but not for a stray process that holds the stream open."""
+    def drain(self, hand_over: bool) -> None:
+        """Wait for a slow reader, but not for a stray process that holds the stream open.
+
+        With `hand_over`, such a process can go on printing once we have gone.
+        """
         for channel in self._channels:
             idle = 0.0
             while channel.is_alive() and idle < DRAIN_SECONDS:
                 channel.join(0.1)
                 idle += 0.0 if channel.passing_on else 0.1
+            if hand_over and channel.is_alive():
+                channel.hand_over()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import functools
+import shutil
 import signal
 import subprocess
 import time
@@ -14,6 +16,7 @@ from cudatriage.facts.run_facts import Ending
 from cudatriage.probe.protocol.records import StopReason
 from cudatriage.runner import memory
 from cudatriage.runner.cleanup import CleanupProcess
+from cudatriage.runner.file_listener import FileListener
 from cudatriage.runner.process_tree import Tree, adopt_orphans
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.relay import Relay, SavedOutput
@@ -32,6 +35,7 @@ PATIENCE: dict[StopReason, float] = {
 READING_SECONDS = 60.0  # for a process that has a finding to look at its data
 BRIEF_GRACE = 5.0  # from TERM to KILL, where the job has nothing worth saving
 WRITING_SECONDS = 300.0  # any wait grows by up to this while the job is writing hard
+STARTING_SECONDS = 30.0  # for a Python in the background to import torch
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 
@@ -56,7 +60,12 @@ def launch(
     try:
         # Descriptors that we were given, as by `<(...)` or MPI, are meant for the job.
         return subprocess.Popen(
-            command, env=environment, stdout=streams[0], stderr=streams[1], close_fds=False
+            command,
+            executable=shutil.which(command[0]),  # Windows would look beside our own Python first
+            env=environment,
+            stdout=streams[0],
+            stderr=streams[1],
+            close_fds=False,
         )
     except FileNotFoundError:
         raise TriageError(
@@ -87,30 +96,33 @@ class Supervisor:
         self._signals = signals
         self._cleanup = cleanup
         self._tree = Tree()
-        self._next_look = self._next_memory_check = 0.0
+        self._next_look = self._next_memory_check = self._next_background_look = 0.0
         self._peak = 0
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> Ending:
+    def run(
+        self, command: Sequence[str], environment: Mapping[str, str], listener: FileListener | None
+    ) -> Ending:
         adopt_orphans()
         self._relay = Relay(self._output)
         self._began = time.monotonic()
         try:
-            self._job = launch(command, environment, self._relay)
+            start = functools.partial(launch, command, environment, self._relay)
+            self._job = listener.start(start) if listener else start()
         finally:
             self._relay.start()
         try:
             reason = self._watch()
             if reason is not None:
-                self._wait(self._patience(reason), whole_tree=False)
-            stopped = self._job.poll() is None
-            leftovers = [] if self._limits.hands_off else self._end(reason)
+                self._wait(self._patience(reason), whole_tree=self._job.poll() is not None)
+            stopped = self._is_running()
+            leftovers = self._tree.names() if self._limits.hands_off else self._end(reason)
         finally:
             if self._limits.hands_off:
                 self._cleanup.track(set())
             else:
                 self._kill()
         seconds = time.monotonic() - self._began
-        self._relay.drain()
+        self._relay.drain(hand_over=self._limits.hands_off)
         return Ending(
             status=exit_status(self._job.wait()),
             seconds=round(seconds, 2),
@@ -120,10 +132,21 @@ class Supervisor:
             leftovers=() if stopped else tuple(leftovers),
         )
 
+    def _is_running(self) -> bool:
+        """Whether the command runs, or a job that it has left in the background with `&`."""
+        if self._job.poll() is None:
+            return True
+        self._look()
+        if self._job.returncode != 0:
+            return False
+        self._records.refresh()
+        probed = {process.identity.pid for process in self._records.processes}
+        return self._tree.has_background_job(probed, STARTING_SECONDS)
+
     def _watch(self) -> StopReason | None:
         """Until the command ends, or there is a reason to end it."""
         timeout = self._limits.timeout
-        while self._job.poll() is None:
+        while self._job.poll() is None or self._follows_background_job():
             if timeout is not None and time.monotonic() - self._began > timeout:
                 return "timeout"
             if self._tick():
@@ -134,6 +157,12 @@ class Supervisor:
             if reason := self._recorded_reason() or self._lack_of_memory():
                 return reason
         return None
+
+    def _follows_background_job(self) -> bool:
+        if time.monotonic() >= self._next_background_look:
+            self._next_background_look = time.monotonic() + LOOK_SECONDS
+            return self._is_running()
+        return True
 
     def _tick(self) -> bool:
         """Wait a moment and pass signals on. True where it was time to look at the processes."""
@@ -163,7 +192,9 @@ class Supervisor:
         self._next_look = now + min(max(least, 50 * (now - self._looked_at)), 10.0)
 
     def _pass_on(self, number: signal.Signals) -> None:
-        if number == signal.SIGINT:  # a shell acts on it only once its child has had it too
+        if self._job.returncode is not None:
+            self._tree.send(number)
+        elif number == signal.SIGINT:  # a shell acts on it only once its child has had it too
             self._look()
             self._tree.send(number, own_group_only=True)
         else:
@@ -220,7 +251,7 @@ class Supervisor:
         self._look()
         if reason == "memory" or not self._tree.members:
             return []
-        if self._job.returncode is not None:
+        if self._job.returncode is not None and reason is None:
             # Helpers such as loader workers go by themselves. If the wrapper died of a signal
             # that the whole group had, the rest is saving a checkpoint and is best left to it.
             had_it = self._signals.shared or self._signals.last == signal.SIGINT

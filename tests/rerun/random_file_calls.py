@@ -1,4 +1,4 @@
-"""`random_file_calls.py FOLDER FIRST LAST`: the journal against seeded runs of file calls.
+"""`random_file_calls.py FOLDER FIRST LAST [listener]`: the journal against seeded file calls.
 
 It is a program of its own because an audit hook, once added, cannot be taken away.
 """
@@ -74,9 +74,19 @@ def run_job(folder, seed, interceptor):
     for _ in range(40):
         call(chance, hard_links=False)
     start = tree()
+
+    def job():
+        for _ in range(chance.choice([3, 12, 40])):
+            call(chance, hard_links)
+
+    if interceptor and "listener" in sys.argv:
+        from cudatriage.runner.file_listener import FileListener
+
+        with FileListener(interceptor.journal) as listener:
+            listener.start(job)
+        return start
     listeners.update(interceptor.listeners if interceptor else {})
-    for _ in range(chance.choice([3, 12, 40])):
-        call(chance, hard_links)
+    job()
     if interceptor and seed % 5:  # or else it was killed
         interceptor.note_finished()
     listeners.clear()
@@ -95,7 +105,7 @@ def check(folder, seed):
     plain = tree(with_times=False)
     (folder / "run").mkdir()
     kept = journal.Journal(str(folder / "run"), "x-1")
-    start = run_job(folder / "job", seed, FileInterceptor(kept))
+    start = run_job(folder / "job", seed, FileInterceptor(journal.Journal(kept.run_dir, kept.key)))
     # A write to a hard-linked file reaches only the name that it is made through.
     assert seed % 3 == 0 or tree(with_times=False) == plain, "the job's own result changed"
     end = tree(with_times=False)
@@ -111,7 +121,7 @@ def check(folder, seed):
 
 if __name__ == "__main__":
     journal.SMALL = undo.SMALL = 8  # so that files of 20 bytes are kept as large ones are
-    for seed in range(*map(int, sys.argv[2:])):
+    for seed in range(*map(int, sys.argv[2:4])):
         try:
             # Every seventh runs as if on a file system that has no hard links.
             with mock.patch.object(areas, "_link", areas._link if seed % 7 else lambda *_: False):

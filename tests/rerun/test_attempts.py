@@ -45,7 +45,7 @@ def test_a_trace_attempt_follows_and_adds_the_origin(tmp_path):
 
 @pytest.mark.slow
 def test_a_trace_that_does_not_fail_alike_adds_nothing_and_stops_soon(tmp_path):
-    once = "[2 - os.path.exists('ran')] + [1] * 6); os.system('>ran')"
+    once = "[2 - os.path.exists('.nv')] + [1] * 6); os.makedirs('.nv', exist_ok=True)"
     _, report = run_script(tmp_path, "import os" + LATE_SHIFT.replace("[2] + [1] * 6)", once))
     assert outcomes(report) == [("cpu", "pinpoint"), ("trace", "max-steps")]
     assert report["attempts"][1]["steps"] == 11

@@ -1,7 +1,9 @@
 """A rerun never costs a file, and is kept or undone whole."""
 
+import contextlib
 import os
 import shlex
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from cudatriage.runner.file_listener import SWITCH, is_available
 from tests.rerun.jobs import LOSS_ASSERT, saved_report, started, wait_until
 from tests.simulator import SIMULATOR
 from tests.support import cudatriage, environment, run_script, write_script
@@ -57,6 +60,14 @@ torch.nn.functional.cross_entropy(torch.zeros(2, 5).cuda(), torch.tensor([1, 0])
 """
 
 
+@pytest.fixture(autouse=True, params=[True, False], ids=["listener", "no listener"])
+def listener(request, monkeypatch):
+    if request.param and not is_available():
+        pytest.skip("this system has no seccomp notifications")
+    monkeypatch.setenv(SWITCH, str(int(request.param)))
+    return request.param
+
+
 def lay_out(folder, files=ORIGINALS):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +80,7 @@ def contents(folder):
     return {str(path): (folder / path).read_bytes() for path in paths if path.parts[0] not in ours}
 
 
-def test_every_file_call_is_undone_without_a_copy(tmp_path):
+def test_every_file_call_is_undone_without_a_copy(tmp_path, listener):
     lay_out(tmp_path)
     (tmp_path / "best.pt").symlink_to("last.pt")
     os.link(tmp_path / "small.ckpt", tmp_path / "twin.ckpt")
@@ -80,20 +91,12 @@ def test_every_file_call_is_undone_without_a_copy(tmp_path):
     done, report = run_script(tmp_path, VANDAL, "--run-dir", "out")
     assert (done.returncode, done.stdout) == (3, "junk False\n")
     assert contents(tmp_path) == before
-    assert (tmp_path / "last.pt").stat().st_ino == inode
+    assert (tmp_path / "last.pt").stat().st_ino == inode or not listener
     assert os.readlink(tmp_path / "best.pt") == "last.pt"
     assert not (tmp_path / "runs/checkpoint-10").exists()
     assert next((tmp_path / "out").rglob("small.ckpt")).read_bytes() == b"junk"
     assert any(str(tmp_path / "out/kept") in note for note in report["notes"])
     assert {file["outcome"] for file in report["files"]} == {"undone"}
-
-
-@pytest.mark.parametrize("first", range(0, 300, 100))
-def test_any_file_calls_once_undone_leave_the_tree_as_it_was(tmp_path, first):
-    program = Path(__file__).with_name("random_file_calls.py")
-    command = [sys.executable, program, tmp_path, str(first), str(first + 100)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == "done\n", done.stderr
 
 
 def outcomes(report):
@@ -123,20 +126,36 @@ def test_a_job_that_finishes_keeps_all_that_it_wrote_and_the_originals_can_be_ha
     assert contents(tmp_path) == files
 
 
-def test_caches_are_left_alone(tmp_path):
+def test_new_downloads_stay_and_nothing_else_under_a_cache_folder_does(tmp_path):
+    lay_out(tmp_path, {"project/model.pt": b"good", "poetry.lock": b"good"})
     source = """
         import pathlib
-        for name in (".cache/hub/a.bin", "hf/b.bin", "kernels/c"):
+        for name in (
+            "hub/models--bert/blobs/3f", ".cache/features.pt", "project/model.pt", "poetry.lock"
+        ):
             pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
-            pathlib.Path(name).write_text("slow to get")
+            pathlib.Path(name).write_text("new")
         raise SystemExit(3)
         """
-    caches = {"HF_HOME": str(tmp_path / "hf"), "TRITON_CACHE_DIR": str(tmp_path / "kernels")}
-    _, report = run_script(tmp_path, source, env=caches)
-    assert (sorted(contents(tmp_path)), report["files"]) == (
-        [".cache/hub/a.bin", "hf/b.bin", "kernels/c"],
-        [],
-    )
+    run_script(tmp_path, source, env={"HF_HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)})
+    assert contents(tmp_path) == {
+        "hub/models--bert/blobs/3f": b"new",
+        "project/model.pt": b"good",
+        "poetry.lock": b"good",
+    }
+
+
+@pytest.mark.slow
+def test_what_a_downloader_fetches_stays_wherever_it_goes_unless_it_replaces_a_file(tmp_path):
+    lay_out(tmp_path, {"source": b"fetched", "mine": b"mine"})
+    source = """
+        import pathlib, torch
+        for name in ("new", "mine"):
+            torch.hub.download_url_to_file(pathlib.Path("source").absolute().as_uri(), name)
+        raise SystemExit(3)
+        """
+    run_script(tmp_path, source)
+    assert contents(tmp_path) == {"source": b"fetched", "new": b"fetched", "mine": b"mine"}
 
 
 @pytest.mark.parametrize("job", ["echo start > crash.log; exit 3", "rm crash.log; exit 3"])
@@ -148,11 +167,126 @@ def test_the_crash_log_survives_a_shell(tmp_path, job):
 
 def test_a_log_that_another_job_adds_to_is_left_as_it_is(tmp_path):
     (tmp_path / "crash.log").write_text(LOSS_ASSERT)
-    cudatriage(
-        "run", "--log", "crash.log", "sh", "-c", "echo on >> crash.log; exit 3", cwd=tmp_path
-    )
+    with started(tmp_path, "print('up'); input()" + FAIL, "--log", "crash.log") as run:
+        run.stdout.readline()
+        with open(tmp_path / "crash.log", "a") as log:
+            log.write("on\n")
+        run.communicate("\n")
     assert (tmp_path / "crash.log").read_text() == LOSS_ASSERT + "on\n"
-    assert not list(tmp_path.glob(".cudatriage/*/kept"))
+    assert saved_report(tmp_path)["files"] == []
+
+
+@pytest.mark.parametrize("existed", [True, False])
+def test_only_the_jobs_own_rows_leave_a_file_that_another_appends_to(tmp_path, existed):
+    old = "old\n" * existed
+    lay_out(tmp_path, {"results.csv": old.encode()} if existed else {})
+    source = """
+        log = open("results.csv", "a", buffering=1)
+        while row := input():
+            print(row, file=log)
+            print(flush=True)
+        raise SystemExit(3)
+        """
+    with started(tmp_path, source) as run, contextlib.ExitStack() as stack:
+        for number in range(20):
+            print(f"row {number % 2}", file=run.stdin, flush=True)
+            run.stdout.readline()
+            other = stack.enter_context(open(tmp_path / "results.csv", "a", buffering=1))
+            other.write(f"row {number}\n")
+        run.communicate("\n")
+        other.write("later\n")
+    others = "".join(f"row {number}\n" for number in range(20))
+    assert (tmp_path / "results.csv").read_text() == f"{old}{others}later\n"
+    (change,) = saved_report(tmp_path)["files"]
+    assert Path(change["other_version"]).read_text() == "row 0\nrow 1\n" * 10
+
+
+NATIVE_WRITERS = """
+import h5py, lmdb, pandas, sqlite3, sys
+rows = list(range(int(sys.argv[1]) if sys.argv[1:] else 3))
+pandas.DataFrame({"p": rows}).to_parquet(f"{FOLDER}/p.parquet")
+with h5py.File(f"{FOLDER}/p.h5", "a") as file:
+    file.pop("p", None)
+    file["p"] = rows
+with lmdb.open(f"{FOLDER}/p.lmdb", map_size=2**36, writemap=True).begin(write=True) as change:
+    change.put(b"rows", b"%d" % len(rows))
+with sqlite3.connect(f"{FOLDER}/p.db") as database:
+    database.execute("pragma journal_mode = wal")
+    database.execute("drop table if exists p")
+    database.execute("create table p as select ? as n", [len(rows)])
+sys.exit(3)
+"""
+
+
+def test_what_native_code_writes_outside_the_working_folder_is_undone(tmp_path):
+    h5py, lmdb, pandas = map(pytest.importorskip, ("h5py", "lmdb", "pandas"))
+    work, results = tmp_path / "work", tmp_path / "results"
+    work.mkdir(), results.mkdir()
+    source = f"FOLDER = {str(results)!r}{NATIVE_WRITERS}"
+    subprocess.run([sys.executable, "-c", source, "800"])
+    done, _ = run_script(work, source)
+    assert done.returncode == 3, done.stderr
+    assert len(pandas.read_parquet(results / "p.parquet")) == 800
+    assert len(h5py.File(results / "p.h5")["p"]) == 800
+    assert lmdb.open(str(results / "p.lmdb")).begin().get(b"rows") == b"800"
+    assert sqlite3.connect(results / "p.db").execute("select n from p").fetchall() == [(800,)]
+
+
+WRAPPER = """
+OUT=${1:-out_dir}
+rm -rf "$OUT"; mkdir -p "$OUT/logs"
+python train.py > "$OUT"/logs/train.log
+cp "$OUT"/*.pt ../release/
+echo done >> history.txt
+mv notes.txt notes.old && exit 3
+"""
+
+
+def test_what_a_wrapper_and_a_subprocess_do_is_undone(tmp_path):
+    work = tmp_path / "work"
+    files = ("out_dir/model.pt", "out_dir/a/b", "history.txt", "notes.txt", "../old/1.pt")
+    work.mkdir()
+    lay_out(work, dict.fromkeys([*files, "../release/model.pt"], LARGE))
+    write_script(work, WRAPPER, "train.sh")
+    source = "import os\nopen('out_dir/model.pt', 'w').write('junk')\nos.system('rm -r ../old')"
+    write_script(work, source)
+    before = contents(work) | contents(tmp_path / "release") | contents(tmp_path / "old")
+    assert cudatriage("run", "bash", "train.sh", cwd=work).returncode == 3
+    assert contents(work) | contents(tmp_path / "release") | contents(tmp_path / "old") == before
+    assert not (work / "out_dir/logs").exists()
+
+
+def test_the_original_survives_a_writer_that_nothing_knows(tmp_path, listener):
+    lay_out(tmp_path, {"results/p.bin": b"good"})
+    source = "import ctypes\nctypes.CDLL(None).creat(b'results/p.bin', 0o644)" + FAIL
+    _, report = run_script(tmp_path, source, "--run-dir", "out")
+    if not listener:  # it cannot be told from another job's doing
+        assert outcomes(report) == {"p.bin": ("changed", "left-alone")}
+        cudatriage(*shlex.split(report["warnings"][0].partition(": cudatriage ")[2]))
+    assert contents(tmp_path) == {"results/p.bin": b"good"}
+
+
+@pytest.mark.parametrize("listener", [True], indirect=True)
+def test_a_checkpoint_that_another_job_saves_between_two_of_ours_is_the_one_put_back(tmp_path):
+    lay_out(tmp_path, {"model.pt": b"original"})
+    save = "open('model.pt', 'w').write('junk'); open('saved', 'w')\n"
+    with started(tmp_path, f"{save}input()\n{save}{FAIL}") as run:
+        wait_until((tmp_path / "saved").exists)
+        (tmp_path / "model.pt").write_text("from the real job")
+        run.communicate("\n")
+    assert (tmp_path / "model.pt").read_text() == "from the real job"
+    assert next(tmp_path.glob(".cudatriage/*/kept/*/earlier/**/model.pt")).read_text() == "original"
+
+
+@pytest.mark.parametrize("listener", [True], indirect=True)
+def test_files_that_a_running_job_has_open_go_on_being_its_own(tmp_path):
+    source = "open('train.log', 'w').write('junk')\nopen('shared.db', 'r+').write('junk')"
+    with open(tmp_path / "train.log", "w", 1) as log, open(tmp_path / "shared.db", "w", 1) as data:
+        log.write("one\n"), data.write("real\n")
+        _, report = run_script(tmp_path, source, "--keep-going")
+        log.write("two\n")
+    assert contents(tmp_path) == {"train.log": b"one\ntwo\n", "shared.db": b"real\n"}
+    assert "another process has it open for writing" in str(report["warnings"])
 
 
 def saving(folder, name):
@@ -217,16 +351,7 @@ def test_a_second_attempt_starts_from_the_first_ones_files(tmp_path, on_gpu):
     assert torch.load(tmp_path / "last.pt") == (6 if on_gpu else 2)
     assert (tmp_path / "results.csv").read_text() == "old\n" + "row\n" * on_gpu
     assert (tmp_path / "runs/one").is_dir() == on_gpu
-    assert any("runs.db could not be undone. The job ran more" in w for w in report["warnings"])
-
-
-@pytest.mark.slow
-def test_a_wrapper_that_ran_twice_is_named(tmp_path):
-    write_script(tmp_path, CRASH)
-    cudatriage("run", "-o", "report.json", "bash", "-c", "python train.py; true", cwd=tmp_path)
-    assert any(
-        "ran 2 times, with any other steps that bash" in n for n in saved_report(tmp_path)["notes"]
-    )
+    assert (tmp_path / "runs.db").exists() == on_gpu
 
 
 @pytest.mark.slow
@@ -276,14 +401,17 @@ def test_a_checkpoint_on_another_file_system_is_linked_there(tmp_path):
         assert not list(Path("/dev/shm").glob(f".cudatriage-kept/*/*{other}"))
 
 
-def test_a_huge_file_that_is_opened_for_update_is_not_copied_and_a_change_is_told(tmp_path):
+def test_a_huge_sparse_file_that_is_opened_for_update_is_kept_at_its_true_size(tmp_path):
     for name in ("read.bin", "edited.bin"):
         with open(tmp_path / name, "wb") as sparse:
-            sparse.truncate(2**31)
+            sparse.write(b"good")
+            sparse.truncate(2**40)
     source = "open('read.bin', 'r+b').read(1)\nopen('edited.bin', 'r+b').write(b'junk')"
     _, report = run_script(tmp_path, source + FAIL, "--run-dir", "out")
-    assert outcomes(report) == {"edited.bin": ("changed", "not-undone")}
-    assert not list((tmp_path / "out").rglob("*.bin"))
+    assert outcomes(report) == {"edited.bin": ("changed", "undone")}
+    with open(tmp_path / "edited.bin", "rb") as restored:
+        assert (restored.read(5), restored.seek(0, os.SEEK_END)) == (b"good\0", 2**40)
+    assert not list((tmp_path / "out").rglob("read.bin"))
 
 
 @pytest.mark.slow

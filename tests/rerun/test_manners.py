@@ -130,7 +130,7 @@ def test_no_second_attempt_follows_piped_input(tmp_path):
 
 @pytest.mark.slow
 def test_a_second_attempt_that_waits_for_ever_is_stopped(tmp_path):
-    write_script(tmp_path, "import os, time\nos.system('mkdir once') and time.sleep(600)" + CRASH)
+    write_script(tmp_path, "import os, time\nos.system('mkdir .nv') and time.sleep(600)" + CRASH)
     hurried = "import cudatriage.runner.planning as p; p.MOST_SECONDS = 2"
     hurried += "; import cudatriage.__main__"
     command = [TOOL[0], "-c", hurried, "run", "-o", "report.json", sys.executable, "train.py"]

@@ -8,9 +8,9 @@ import textwrap
 import pytest
 
 from tests.probe.jobs import PRELUDE
-from tests.rerun.jobs import BAD_RANK, LOOPBACK, is_gone
+from tests.rerun.jobs import BAD_RANK, LOOPBACK, SHIFTED_LABEL, is_gone, saved_report, wait_until
 from tests.simulator import SIMULATOR
-from tests.support import cudatriage, environment, write_script
+from tests.support import TOOL, cudatriage, environment, write_script
 
 LOOP = """
 labels = torch.arange(400) % 4 + 1
@@ -223,3 +223,42 @@ def test_env_watch_and_the_python_function(tmp_path):
     verdict = "A label is 5, but cross_entropy needs 0 to 4."
     assert cudatriage(tmp_path / "run").stdout.startswith(verdict)
     assert verdict in plain(tmp_path, "import cudatriage; cudatriage.watch()\n" + source).stderr
+
+
+def test_a_job_in_the_background_is_followed_to_its_crash(tmp_path):
+    write_script(tmp_path, "import time; time.sleep(3); print('awake')" + SHIFTED_LABEL)
+    done = cudatriage(
+        "watch",
+        "--device",
+        "cpu",
+        "-o",
+        "report.json",
+        "sh",
+        "-c",
+        "python train.py &",
+        cwd=tmp_path,
+    )
+    assert (done.returncode, done.stdout) == (1, "awake\n")
+    assert saved_report(tmp_path)["pinpoint"]["sample"] == 13
+
+
+def test_another_program_in_the_background_can_print_after_watch_has_gone(tmp_path):
+    script = "(while [ ! -e go ]; do sleep .1; done; echo late; touch done) &"
+    with open(tmp_path / "printed", "w") as printed:
+        command = [*TOOL, "watch", "sh", "-c", script]
+        subprocess.run(command, cwd=tmp_path, stdout=printed, stderr=subprocess.DEVNULL, timeout=60)
+    (tmp_path / "go").touch()
+    wait_until(lambda: (tmp_path / "done").exists() and (tmp_path / "printed").read_text(), 20)
+    assert (tmp_path / "printed").read_text() == "late\n"
+
+
+def test_a_nearly_full_disk_is_left_to_the_job(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=5m", "none", tmp_path]).returncode:
+        pytest.skip("it takes root to make a small disk")
+    try:
+        source = "import torch\nprint('x' * 2**21)\nopen('last.pt', 'wb').write(bytes(9 << 19))"
+        write_script(tmp_path, source)
+        done = cudatriage("watch", "python", "train.py", cwd=tmp_path)
+        assert (done.returncode, (tmp_path / "last.pt").stat().st_size) == (0, 9 << 19)
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)

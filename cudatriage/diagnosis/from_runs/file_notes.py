@@ -5,7 +5,6 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from cudatriage.probe.protocol.identity import LAUNCHERS
 from cudatriage.report import FileChange, Report
 
 MOST_LISTED = 1000
@@ -31,22 +30,14 @@ def with_files(report: Report, touched: Sequence[FileChange], run_dir: str) -> R
         aside = f" What it wrote is in {_folder(undone)}." * any(c.other_version for c in undone)
         notes.append(f"The rerun's changes to {_named(undone)} were undone.{aside}")
     if foreign := having("left-alone"):
-        kept_too = f" The versions from before the rerun are in {_folder(foreign)}."
-        warnings.append(
-            f"Another process changed {_named(foreign)} after the rerun did, so that was left "
-            f"alone.{kept_too * any(change.other_version for change in foreign)}"
-        )
+        text = f"Another process may have changed {_named(foreign)}, so that was left alone."
+        if any(change.other_version for change in foreign):
+            text += f" The versions from before the rerun are in {_folder(foreign)}."
+            text += f" To put them back: {restore}"
+        warnings.append(text)
     if stuck := having("not-undone"):
         twice = " The job ran more than once, so they may be there more than once." * repeated
         warnings.append(f"The changes to {_named(stuck)} could not be undone.{twice}")
-    program = os.path.basename(report.command[0]) if report.command else "python"
-    if repeated and not (
-        program.startswith("python") or program.endswith(".py") or program in LAUNCHERS
-    ):
-        notes.append(
-            f"The whole command ran {len(report.attempts)} times, with any other steps that "
-            f"{program} takes. What programs other than Python wrote was not undone."
-        )
     listed = sorted(touched, key=lambda change: change.outcome == "undone")[:MOST_LISTED]
     return dataclasses.replace(
         report,

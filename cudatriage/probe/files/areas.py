@@ -3,6 +3,7 @@
     kept/KEY/before/PATH     what was at /PATH before the attempt
     kept/KEY/written/PATH    what the attempt left at /PATH, once that is undone
     kept/KEY/appended/PATH   the same, for what it only added to the end
+    kept/KEY/earlier/PATH    an original that another process has replaced since
     kept/KEY/stores/HASH     names a like folder on another file system
 
 A file gets here by one link or rename, so it has a name at whatever moment a process is killed.
@@ -21,6 +22,7 @@ from collections.abc import Iterator
 KEPT_FOLDER = "kept"
 ELSEWHERE = ".cudatriage-kept"
 CLAIM_SECONDS = 30.0
+SPARSE_BYTES = 1 << 24
 
 
 class Areas:
@@ -72,10 +74,15 @@ class Areas:
                 drive = drive.replace("%", "\\") if "%" in drive else drive + ":"
                 yield drive + os.sep + rest if os.name == "nt" else os.sep + name
 
-    def would_lose_originals(self, removed: str) -> bool:
-        areas = (os.path.join(store, "before", "") for store in self.stores())
-        inside = os.path.join(removed, "")
-        return any(area.startswith(inside) and os.path.isdir(area) for area in areas)
+    def lie_inside(self, folder: str) -> bool:
+        return any(store.startswith(os.path.join(folder, "")) for store in self.stores())
+
+    def set_aside(self, file: str, area: str, path: str) -> None:
+        """Move a version of `path` into an area, beside any that is there already."""
+        aside = self.make_place(area, path)
+        while os.path.lexists(aside):
+            aside += "~"
+        os.rename(file, aside)
 
     def prune(self) -> None:
         for store in self.stores():
@@ -98,10 +105,14 @@ class Areas:
         import shutil
 
         draft = self.draft(path)
-        if 2 * os.path.getsize(path) > shutil.disk_usage(os.path.dirname(draft)).free:
-            raise OSError(errno.ENOSPC, "no room for a copy")
+        facts = os.stat(path)
+        used = min(facts.st_size, 512 * getattr(facts, "st_blocks", facts.st_size))
+        if 2 * used > shutil.disk_usage(os.path.dirname(draft)).free:
+            raise OSError(errno.ENOSPC, "there is no room for a copy")
         try:
-            shutil.copy2(path, draft)
+            is_sparse = facts.st_size - used > SPARSE_BYTES and hasattr(os, "SEEK_DATA")
+            (_copy_around_holes if is_sparse else shutil.copyfile)(path, draft)
+            shutil.copystat(path, draft)
             if not _link(draft, name) and not os.path.lexists(name):
                 os.rename(draft, name)
         finally:
@@ -116,13 +127,14 @@ class Areas:
         else:
             open(draft, "xb").close()
             os.chmod(draft, stat.S_IMODE(facts.st_mode))
+            os.utime(draft, ns=(facts.st_atime_ns, facts.st_mtime_ns))  # until it is opened
         with contextlib.suppress(OSError, AttributeError):
             os.chown(draft, facts.st_uid, facts.st_gid)
         os.replace(draft, path)
 
     def _store_for(self, path: str) -> str:
         folder = os.path.dirname(path)
-        while not os.path.isdir(folder):
+        while not os.path.isdir(folder) and folder != os.path.dirname(folder):
             folder = os.path.dirname(folder)
         mount = _mount_of(folder)
         if mount == _mount_of(self._run_dir):
@@ -140,6 +152,20 @@ def files_under(top: str, folders_too: bool = False) -> Iterator[str]:
         paths = (os.path.join(parent, name) for name in folders)
         yield from (path for path in paths if folders_too or os.path.islink(path))
         yield from (os.path.join(parent, name) for name in names)
+
+
+def _copy_around_holes(path: str, copy: str) -> None:
+    """An LMDB file is often a terabyte long and nearly empty."""
+    with open(path, "rb", buffering=0) as source, open(copy, "wb") as out:
+        out.truncate(os.path.getsize(path))
+        while True:
+            try:
+                out.seek(source.seek(out.tell(), os.SEEK_DATA))
+            except OSError as error:
+                if error.errno != errno.ENXIO:  # which says that no data follows
+                    raise
+                return
+            out.write(source.read(1 << 20))
 
 
 def _mount_of(folder: str) -> tuple[int, str]:

@@ -5,6 +5,11 @@ Each path has one entry, `kept/KEY/journal/HASH`, to which any process can add a
     ["before", "/job/last.pt", STATE]    the first line; it is written before any change
     ["opened", "node1-4711"]             that process is about to change it
     ["left", "node1-4711", STATE]        and has finished, leaving it like this
+    ["edited"]                           some change was more than an append
+    ["followed"]                         each of the job's appends is written down, as
+    ["appended", 120, 9, "scan,0.3\\n"]   the file's length before, the bytes added, and their start
+    ["in-use"]                           another process is still writing to the original
+    ["claimed"]                          whatever appears beneath this path is the job's
 
 A file that is in no state that the job left it in has been changed by someone else since.
 undo.py adds lines of its own.
@@ -14,19 +19,24 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import errno
 import json
 import os
 import stat
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .areas import Areas
+from . import open_files
+from .areas import ELSEWHERE, Areas
 
 SMALL = 1 << 20  # copied before a write, so that the file in place stays the very same one
-LARGEST_COPY = 1 << 30  # a larger file that is opened for update is nearly always only read
-OPENING_SECONDS = 0.1
-UNDO_WANTED, REDO_WANTED, ENDED = "undo-wanted", "redo-wanted", "ended"  # flags
+START_BYTES = 64  # of an append, by which it is found again
+OPENING_SECONDS, SLOWEST_OPENING_SECONDS = 0.1, 2.0
+# No kernel gives that error for that folder, so a process that gets it is under the listener.
+LISTENER_QUESTION, LISTENER_ANSWER = "/proc/cudatriage-listener", errno.EALREADY
+UNDO_WANTED, REDO_WANTED, ENDED, SETTLED = "undo-wanted", "redo-wanted", "ended", "settled"  # flags
 
 
 class Action(enum.Enum):
@@ -36,8 +46,8 @@ class Action(enum.Enum):
     MOVE = "give it another name"
     OVERWRITE = "empty it and write"
     EDIT = "change it in place"
-    APPEND = "add to its end, or change its mode or times"
-    UNCOVERED = "change it in a way that cannot be undone"
+    APPEND = "add to its end"
+    STAMP = "change its mode or times"
 
 
 class PathState(NamedTuple):
@@ -71,21 +81,83 @@ class _Opened(NamedTuple):
 
 
 class Journal:
-    def __init__(self, run_dir: str, key: str) -> None:
+    def __init__(self, run_dir: str, key: str, disposable: bool = False) -> None:
+        """The changes of a `disposable` attempt are sure to be undone."""
         self.run_dir, self.key, self.areas = run_dir, key, Areas(run_dir, key)
+        self._disposable, self._hears_all = disposable, False
+        self._caller: Callable[[], int] = threading.get_ident
+        self._processes: Callable[[], Iterable[int]] = lambda: [os.getpid()]
+        self._edited: set[str] = set()
+        self._left: dict[str, PathState] = {}
         self.start_afresh()
+
+    def hear_from_listener(
+        self, caller: Callable[[], int], processes: Callable[[], Iterable[int]]
+    ) -> None:
+        """This one journal is told of all the job's `processes`, and of the thread that calls."""
+        self._caller, self._processes, self._hears_all = caller, processes, True
+
+    @staticmethod
+    def has_listener() -> bool:
+        """Whether the runner hears of this process's calls, as it does not where srun began it."""
+        try:
+            if open_files.CAN_TELL:
+                os.mkdir(LISTENER_QUESTION)
+        except OSError as error:
+            return error.errno == LISTENER_ANSWER
+        return False
+
+    def holds(self, path: str) -> bool:
+        """Whether the path is part of this run's journals, or of what they keep."""
+        kept = os.path.join(os.path.dirname(self.areas.root), "")
+        return (path + os.sep).startswith(kept) or ELSEWHERE in path.split(os.sep)
 
     def start_afresh(self) -> None:
         """For a forked child: what its parent has open is the parent's to close."""
-        self._process = os.urandom(4).hex()
+        self._process: str = os.urandom(4).hex()
         self._opened: dict[str, _Opened] = {}
         self._descriptors: dict[str, str] = {}  # where each open file was last seen
 
     def add_line(self, path: str, *line: Any) -> None:
-        entry = self.areas.named_for("journal", path)
-        os.makedirs(os.path.dirname(entry), exist_ok=True)
-        with open(entry, "ab") as out:
-            out.write(json.dumps(line).encode() + b"\n")
+        _add_json(self.areas.named_for("journal", path), line)
+
+    def spare(self, path: str) -> None:
+        """If the job has made this path, let it stay. With a closing slash, all beneath it too."""
+        with contextlib.suppress(OSError):
+            _add_json(os.path.join(self.areas.root, "spared"), path)
+
+    def refuse(self, path: str, reason: str) -> PermissionError:
+        """Write down that a call was refused, and give the error for the job."""
+        with contextlib.suppress(OSError):
+            _add_json(os.path.join(self.areas.root, "refused"), [path, reason])
+        message = f"cudatriage could not keep this safe ({reason}), so it stays"
+        return PermissionError(errno.EPERM, message, path)
+
+    def listed(self, name: str) -> Iterator[Any]:
+        """What was "spared", or "refused"."""
+        return json_lines(os.path.join(self.areas.root, name))
+
+    def note_unseen_writer(self, path: str) -> None:
+        """Any change to it from now on is the job's, since nothing tells when that is over."""
+        if os.path.exists(self.areas.named_for("journal", path)):
+            self.add_line(path, "opened", "unseen")
+
+    def claim(self, path: str) -> None:
+        self.add_line(path, "claimed")
+
+    def is_claimed(self, path: str) -> bool:
+        return ["claimed"] in json_lines(self.areas.named_for("journal", path))
+
+    def follow_appends(self, path: str) -> bool:
+        """Promise to note each append to a file that was just touched. False if it is left out."""
+        if path in self._opened:
+            self.add_line(path, "followed")
+        return path in self._opened
+
+    def note_append(self, path: str, start: bytes, length: int) -> None:
+        if path not in self._edited:
+            text = start[:START_BYTES].decode("latin-1")
+            self.add_line(path, "appended", os.path.getsize(path), length, text)
 
     def before(self, path: str) -> PathState:
         """How the attempt found `path`. If two ranks both write this down, the first stands."""
@@ -95,64 +167,87 @@ class Journal:
         with open(entry, "rb") as lines:
             return PathState(*json.loads(lines.readline())[2])
 
-    def was_opened(self, path: str) -> bool:
-        with open(self.areas.named_for("journal", path), "rb") as lines:
-            return len(lines.readlines(1 << 16)) > 1
-
-    def forget(self, path: str) -> None:
-        os.unlink(self.areas.named_for("journal", path))
-        os.unlink(self.areas.place("before", path))
-        self.areas.prune()
-
     def touch(self, path: str, action: Action) -> None:
         """Call before the job acts. Raises OSError where that would cost an original."""
-        before = self.before(path)
-        if action is Action.UNCOVERED or not self.keep(path, before, action):
-            self.add_line(path, "uncovered")
-        elif action in (Action.OVERWRITE, Action.EDIT, Action.APPEND) and os.path.isfile(path):
+        is_edit = action not in (Action.APPEND, Action.STAMP)
+        if self._hears_all and (is_edit or path in self._edited):
+            self._adopt_anothers_version(path)
+        before, is_in_use = self.before(path), self._is_anothers(path, action)
+        if is_in_use and action is Action.EDIT and self._disposable:
+            raise OSError(errno.EBUSY, "another process has it open for writing")
+        if is_in_use and action is not Action.EDIT and self.areas.link(path, may_move=False):
+            self.add_line(path, "in-use")
+        self.keep(path, before, action)
+        if action not in (Action.REPLACE, Action.MOVE) and os.path.isfile(path):
             facts = os.lstat(path)
             # The original's length undoes an append to it, under all of its names.
-            is_own_append = action is Action.APPEND and facts.st_ino == before.inode
-            if facts.st_nlink > 1 and not is_own_append:
+            if facts.st_nlink > 1 and (is_edit or facts.st_ino != before.inode):
                 self.areas.unshare(path, with_content=action is not Action.OVERWRITE)
+        if is_edit and path not in self._edited:
+            self._edited.add(path)
+            self.add_line(path, "edited")
         if path not in self._opened:
             self.add_line(path, "opened", self._process)
-        self._opened[path] = _Opened(threading.get_ident(), time.monotonic(), state_of(path))
+        self._opened[path] = _Opened(self._caller(), time.monotonic(), state_of(path))
 
-    def keep(self, path: str, before: PathState, action: Action) -> bool:
-        """Give the original a second name or a copy, where it needs one. False if it cannot."""
+    def _is_anothers(self, path: str, action: Action) -> bool:
+        """Whether the job's first write to it would land under a process that is not the job's."""
+        is_write = action in (Action.OVERWRITE, Action.EDIT)
+        if not (self._hears_all and is_write and os.path.isfile(path)) or path in self._edited:
+            return False
+        writer = open_files.writing_descriptor(path, open_files.all_processes())
+        return bool(writer) and not self._is_open(path)
+
+    def _adopt_anothers_version(self, path: str) -> None:
+        """What another process has saved since the job's last write is now the one to keep."""
+        now, left = state_of(path), self._left.get(path)
+        if left is None or path in self._opened or now.kind != "file" or now.matches(left):
+            return
+        if os.lstat(path).st_nlink == 1:  # or else the job may have used another of its names
+            kept = self.areas.place("before", path)
+            if os.path.lexists(kept):
+                self.areas.set_aside(kept, "earlier", path)
+            os.unlink(self.areas.named_for("journal", path))
+            self._edited.discard(path)
+
+    def keep(self, path: str, before: PathState, action: Action) -> None:
+        """Give the original a second name or a copy, where it needs one."""
         if before.kind not in ("file", "link") or os.path.lexists(self.areas.place("before", path)):
-            return True
-        facts = os.lstat(path)
+            return
+        facts, is_edit = os.lstat(path), action not in (Action.APPEND, Action.STAMP)
         in_place = before.kind == "file" and action not in (Action.REPLACE, Action.MOVE)
-        if not (
-            in_place and facts.st_nlink == 1 and (facts.st_size <= SMALL or action is Action.EDIT)
-        ):
-            if action is Action.APPEND:
-                return True
-            if self.areas.link(path, may_move=action in (Action.REPLACE, Action.OVERWRITE)):
-                return True
+        is_copied = facts.st_size <= SMALL or action is Action.EDIT
+        if not (in_place and facts.st_nlink == 1 and is_copied):
+            may_move = action in (Action.REPLACE, Action.OVERWRITE)
+            if not is_edit or self.areas.link(path, may_move):
+                return
         try:
-            if action is Action.EDIT and facts.st_size > LARGEST_COPY:
-                return False
             self.areas.copy(path, self.areas.make_place("before", path))
         except OSError:
-            if action not in (Action.EDIT, Action.APPEND):
+            if is_edit:
                 raise
-            return action is Action.APPEND
-        return True
+
+    def keep_copy(self, path: str) -> None:
+        """Keep the original against any change, with no word of what is about to be done."""
+        before = self.before(path)
+        if before.kind != "file":
+            self.keep(path, before, Action.REPLACE)
+        elif not os.path.lexists(self.areas.place("before", path)):
+            self.areas.copy(path, self.areas.make_place("before", path))
 
     def note_finished(self) -> None:
         """Write down how the job left each file that it has closed. Nothing announces a close."""
-        me, now = threading.get_ident(), time.monotonic()
+        caller, now = self._caller(), time.monotonic()
         for path, opened in list(self._opened.items()):
             # Another thread's call may not have reached the file yet.
-            if opened.thread != me and (
-                now - opened.time < OPENING_SECONDS or state_of(path) == opened.state
-            ):
+            age = SLOWEST_OPENING_SECONDS if opened.thread == caller else now - opened.time
+            if age < OPENING_SECONDS and (not self._hears_all or _is_alive(opened.thread)):
+                continue
+            if age < SLOWEST_OPENING_SECONDS and state_of(path) == opened.state:
                 continue
             if not self._is_open(path) and self._opened.get(path) is opened:
-                self.add_line(path, "left", self._process, state_of(path))
+                self._left[path] = state_of(path)
+                self.add_line(path, "left", self._process, self._left[path])
                 self._opened.pop(path, None)
 
     def _is_open(self, path: str) -> bool:
@@ -162,14 +257,10 @@ class Journal:
         with contextlib.suppress(OSError, KeyError):
             if os.readlink(self._descriptors[path]) == path:
                 return True
-        if not os.path.isdir("/proc/self/fd"):
-            return True
-        found = {}
-        for descriptor in (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                found[os.readlink(descriptor)] = descriptor
-        self._descriptors = found
-        return path in found
+        descriptor = open_files.writing_descriptor(path, self._processes())
+        if descriptor is not None:
+            self._descriptors[path] = descriptor
+        return descriptor is not None or not open_files.CAN_TELL
 
     def sign_in(self, process: str) -> None:
         os.makedirs(os.path.join(self.areas.root, "present", process))
@@ -194,3 +285,20 @@ class Journal:
 
     def is_marked(self, name: str) -> bool:
         return os.path.exists(os.path.join(self.areas.root, name))
+
+
+def _is_alive(thread: int) -> bool:
+    return os.path.exists(f"/proc/{thread}")
+
+
+def _add_json(file: str, value: Any) -> None:
+    os.makedirs(os.path.dirname(file), exist_ok=True)
+    with open(file, "ab") as out:
+        out.write(json.dumps(value).encode() + b"\n")
+
+
+def json_lines(file: str) -> Iterator[Any]:
+    with contextlib.suppress(OSError), open(file, "rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # cut off by a kill
+                yield json.loads(line)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import glob
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,8 +16,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..protocol.pinpoint import FileChange
+from . import open_files
 from .areas import KEPT_FOLDER, files_under
-from .journal import REDO_WANTED, SMALL, UNDO_WANTED, Action, Journal, PathState, state_of
+from .caches import is_download
+from .journal import (
+    REDO_WANTED,
+    SETTLED,
+    SMALL,
+    UNDO_WANTED,
+    Action,
+    Journal,
+    PathState,
+    json_lines,
+    state_of,
+)
+from .shared_appends import Append, is_shared, take_out
 
 
 @dataclass
@@ -27,7 +39,8 @@ class _Entry:
     before: PathState
     open_in: set[str] = field(default_factory=set)  # processes that never said how they left it
     left: set[PathState] = field(default_factory=set)
-    uncovered: bool = False
+    marks: set[str] = field(default_factory=set)  # the kinds of its lines
+    appends: list[Append] = field(default_factory=list)
     stage: str = "written"  # then "undoing" and "undone"
     after: PathState = field(default_factory=PathState)
     change: Any = None
@@ -44,7 +57,22 @@ class _Entry:
             self.after, self.change = (
                 (PathState(*details[0]), details[1]) if details else (self.after, self.change)
             )
-        self.uncovered |= kind == "uncovered"
+        elif kind == "appended":
+            self.appends.append(Append(*details))
+        self.marks.add(kind)
+
+    @property
+    def uncovered(self) -> bool:
+        """An earlier release could not keep its original."""
+        return "uncovered" in self.marks
+
+    @property
+    def was_only_appended_to(self) -> bool:
+        """It is still the same file, and each of the job's writes to it is known."""
+        is_same = self.before.kind == "absent" or self.after.inode == self.before.inode
+        is_same &= self.after.size >= self.before.size
+        is_followed = self.marks & {"followed", "edited", "claimed"} == {"followed"}
+        return is_followed and is_same and self.after.kind == "file"
 
     @property
     def is_the_jobs(self) -> bool:
@@ -64,17 +92,43 @@ def undo(journal: Journal, force: bool = False) -> None:
     chosen = []
     for entry in _entries(journal):
         forced = force and os.path.lexists(journal.areas.place("before", entry.path))
-        if entry.stage == "written" and not entry.uncovered and (entry.is_the_jobs or forced):
+        if entry.stage == "written" and _undo_shared_appends(journal, entry):
+            continue
+        is_wanted = forced or (entry.is_the_jobs and not _is_in_use(entry))
+        if entry.stage == "written" and not entry.uncovered and is_wanted:
             journal.add_line(entry.path, "undoing", entry.after, entry.change)
             entry.stage = "undoing"
-        chosen += [entry] * (entry.stage == "undoing")
+        if entry.stage == "undoing":
+            chosen.append(entry)
     for entry in reversed(chosen):  # a folder's contents before the folder
         with contextlib.suppress(OSError):  # the report lists what could not be moved
             _clear(journal, entry)
     for entry in chosen:
         with contextlib.suppress(OSError):
             _put_back(journal, entry)
-    journal.areas.prune()
+    drop_unneeded(journal)
+
+
+def _undo_shared_appends(journal: Journal, entry: _Entry) -> bool:
+    """Where another process has appended too, take out only the job's own bytes."""
+    path, start = entry.path, entry.before.size
+    if not entry.was_only_appended_to or not is_shared(entry.after.size - start, entry.appends):
+        return False
+    with contextlib.suppress(OSError):
+        take_out(path, start, entry.appends, journal.areas.make_place("appended", path))
+        journal.add_line(path, "undoing", entry.after, "appended" if entry.appends else None)
+        journal.add_line(path, "shared")
+        journal.add_line(path, "undone")
+        os.unlink(journal.areas.place("before", path))
+    return True
+
+
+def _is_in_use(entry: _Entry) -> bool:
+    """Whether a process is writing to it still, such as another job to a shared database."""
+    if entry.after.kind != "file" or not entry.change or entry.was_only_appended_to:
+        return False
+    others = (each for each in open_files.all_processes() if each != os.getpid())
+    return open_files.writing_descriptor(entry.path, others) is not None
 
 
 def finish_undoing_beside(journal: Journal) -> None:
@@ -94,7 +148,7 @@ def finish_undoing_beside(journal: Journal) -> None:
 def redo(journal: Journal) -> None:
     """Bring back what `undo` set aside, through the journal, as if the job did it again."""
     entries = [entry for entry in _entries(journal) if entry.stage == "undone" and entry.change]
-    entries = [entry for entry in entries if _is_as_before(entry)]
+    entries = [entry for entry in entries if _is_as_before(entry) or "shared" in entry.marks]
     for step, order in ((_append_again, 1), (_remove_again, -1), (_write_again, 1)):
         for entry in entries[::order]:
             with contextlib.suppress(OSError):
@@ -106,19 +160,45 @@ def redo(journal: Journal) -> None:
 
 
 def drop_unneeded(journal: Journal) -> None:
-    """For an attempt that stays: let go of what was kept for a call that then changed nothing."""
+    """Let go of what was kept for a file that nobody changed, or that has only been added to."""
     for entry in _entries(journal):
-        if entry.change is None:
-            with contextlib.suppress(OSError):
-                os.unlink(journal.areas.place("before", entry.path))
+        kept, is_untouched = journal.areas.place("before", entry.path), "opened" not in entry.marks
+        with contextlib.suppress(OSError):
+            if entry.stage == "written" and _was_never_opened(entry):
+                os.replace(kept, entry.path)
+            elif entry.stage == "written" and (
+                entry.change is None
+                or entry.was_only_appended_to
+                or (is_untouched and _has_only_grown(kept, entry.path))
+            ):
+                if is_untouched:
+                    os.unlink(journal.areas.named_for("journal", entry.path))
+                os.unlink(kept)
+    journal.mark(SETTLED)
     journal.areas.prune()
+
+
+def _was_never_opened(entry: _Entry) -> bool:
+    """The empty file that was put there for the job to overwrite is untouched: its call failed."""
+    before, now = entry.before, entry.after
+    return (
+        now.kind == before.kind == "file"
+        and now.size == 0 < before.size
+        and (now.mtime == before.mtime and now.inode != before.inode)
+    )
+
+
+def _has_only_grown(copy: str, path: str) -> bool:
+    with open(copy, "rb") as before, open(path, "rb") as now:
+        blocks = iter(lambda: before.read(SMALL), b"")
+        return all(block == now.read(len(block)) for block in blocks)
 
 
 def changes(journal: Journal, attempt: int = 1) -> Iterator[FileChange]:
     for entry in _entries(journal):
         outcome: Any = "undone" if entry.stage == "undone" else "kept"
         if outcome == "kept" and journal.is_marked(UNDO_WANTED):
-            is_foreign = entry.stage == "written" and not entry.uncovered and not entry.is_the_jobs
+            is_foreign = entry.stage == "written" and not entry.uncovered
             outcome = "left-alone" if is_foreign else "not-undone"
         areas = ("written", "appended") if outcome == "undone" else ("before",)
         places = (journal.areas.place(area, entry.path) for area in areas)
@@ -132,14 +212,15 @@ def _entries(journal: Journal) -> list[_Entry]:
     """In order of their paths, so that a folder comes before its contents."""
     entries = {}
     for file in files_under(os.path.join(journal.areas.root, "journal")):
-        with contextlib.suppress(OSError, ValueError, TypeError), open(file, "rb") as lines:
-            _, path, before = json.loads(lines.readline())
+        with contextlib.suppress(ValueError, TypeError):
+            (_, path, before), *lines = json_lines(file)
             entries[path] = _Entry(path, PathState(*before))
             for line in lines:
-                with contextlib.suppress(ValueError):  # cut off by a kill
-                    entries[path].read(*json.loads(line))
-    if not entries and _adopt_format_1(journal):
+                entries[path].read(*line)
+    if _adopt_new_files(journal, entries) if entries else _adopt_format_1(journal):
         return _entries(journal)
+    spared = set(journal.listed("spared"))
+    entries = {path: entry for path, entry in entries.items() if not _is_spared(entry, spared)}
     for entry in entries.values():
         if entry.stage == "written":
             entry.after = state_of(entry.path)
@@ -153,6 +234,23 @@ def _entries(journal: Journal) -> list[_Entry]:
     return [entries[path] for path in sorted(entries) if entries[path].before.kind != "other"]
 
 
+def _is_spared(entry: _Entry, spared: set[str]) -> bool:
+    """A new download or temporary file stays. What was there before is never spared."""
+    if entry.before.kind != "absent":
+        return False
+    parts = entry.path.split(os.sep)
+    trees = (os.sep.join([*parts[:end], ""]) for end in range(2, len(parts) + 1))
+    return entry.path in spared or is_download(entry.path) or not spared.isdisjoint(trees)
+
+
+def _adopt_new_files(journal: Journal, entries: dict[str, _Entry]) -> bool:
+    """Give an entry to what an unseen program has made beneath a claimed path."""
+    tops = (e.path for e in entries.values() if "claimed" in e.marks and e.stage == "written")
+    found = {path for top in tops for path in files_under(top, True) if not journal.holds(path)}
+    new = found - entries.keys() if not journal.is_marked(SETTLED) else set()
+    return _adopt(journal, dict.fromkeys(new, PathState()))
+
+
 def _adopt_format_1(journal: Journal) -> bool:
     """Version 0.1.0 wrote no entries: only `before/`, and the names of new checkpoints."""
     found = {
@@ -162,6 +260,10 @@ def _adopt_format_1(journal: Journal) -> bool:
         found.update(
             {path: PathState() for path in (top, *files_under(top, True)) if path not in found}
         )
+    return _adopt(journal, found)
+
+
+def _adopt(journal: Journal, found: dict[str, PathState]) -> bool:
     with contextlib.suppress(OSError):
         for path, before in found.items():
             journal.add_line(path, "before", path, before)
@@ -179,7 +281,7 @@ def _change(journal: Journal, entry: _Entry) -> str | None:
     if now.kind == before.kind == "folder":
         return None if now.mode == before.mode else "changed"
     if now.kind == before.kind == "file" and (
-        not os.path.exists(kept) or os.path.samefile(kept, entry.path)
+        entry.was_only_appended_to or not os.path.exists(kept) or os.path.samefile(kept, entry.path)
     ):
         grew = now.size > before.size and not entry.uncovered
         return "appended" if grew else None if now.matches(before) else "changed"
@@ -203,13 +305,12 @@ def _clear(journal: Journal, entry: _Entry) -> None:
     has_kept = entry.before.kind in ("file", "link") and os.path.lexists(kept)
     if now.kind == "folder" != entry.before.kind:
         os.rmdir(path)  # which fails, rightly, if it holds a file that is not the job's
-    elif has_kept and (entry.change is None or now.inode == os.lstat(kept).st_ino):
+    elif has_kept and (
+        entry.change is None or entry.was_only_appended_to or now.inode == os.lstat(kept).st_ino
+    ):
         os.unlink(kept)
     elif now.kind in ("file", "link") and (has_kept or entry.before.kind in ("absent", "folder")):
-        aside = journal.areas.make_place("written", path)
-        while os.path.lexists(aside):
-            aside += "~"
-        os.rename(path, aside)
+        journal.areas.set_aside(path, "written", path)
 
 
 def _put_back(journal: Journal, entry: _Entry) -> None:
@@ -223,9 +324,10 @@ def _put_back(journal: Journal, entry: _Entry) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.rename(kept, path)
     now = state_of(path)
-    if now.kind != before.kind or (now.kind == "file" and now.size < before.size):
+    is_as_it_should_be = "in-use" in entry.marks or before.kind != "file" or now.matches(before)
+    if now.kind != before.kind or (not is_as_it_should_be and now.size < before.size):
         return
-    if before.kind == "file" and not now.matches(before):
+    if not is_as_it_should_be:
         if now.size > before.size:
             _set_tail_aside(path, before.size, journal.areas.make_place("appended", path))
         os.chmod(path, before.mode)

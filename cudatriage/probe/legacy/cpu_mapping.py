@@ -18,7 +18,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .replacing import Function, replace_method
+from ..replacing import Function, replace_method
 from .torch_replacing import replace_op
 
 _FACTORIES = """
@@ -72,9 +72,12 @@ def _is_gpu(device: object) -> bool:
     return type(device) is int or _names_cuda(device)
 
 
+_PROBE = __name__.rsplit(".", 2)[0]
+
+
 def _called_by_torch() -> bool:
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and str(frame.f_globals.get("__package__")).startswith(_PROBE):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 

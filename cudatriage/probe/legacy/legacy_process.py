@@ -9,9 +9,9 @@ import torch
 
 from .. import torch_compat
 from ..protocol import records
+from ..replacing import Function
 from ..startup import device
 from ..startup.probed_process import ProbedProcess
-from .replacing import Function
 
 OLDEST_CHECKED = (1, 7)
 

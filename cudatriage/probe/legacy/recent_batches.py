@@ -21,7 +21,7 @@ from torch.utils.data import IterableDataset, dataloader, get_worker_info
 
 from .. import torch_compat
 from ..protocol.pinpoint import Dataset, Pinpoint
-from .replacing import Function, replace_method
+from ..replacing import Function, replace_method
 
 KEPT_BATCHES = 4
 MOST_ITEMS = 32  # of one container

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 from torch.optim import Optimizer
 
-from .replacing import Function, replace_method
+from ..replacing import Function, replace_method
 
 _IS_COUNTED = "cudatriage_counts"  # functools.wraps passes this on to torch's own wrappers
 

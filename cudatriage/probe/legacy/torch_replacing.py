@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from .. import torch_compat
-from .replacing import Around, replace_function, replace_method
+from ..replacing import Around, replace_function, replace_method
 
 
 def replace_op(module: object, name: str, around: Around) -> None:

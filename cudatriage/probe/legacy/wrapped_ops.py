@@ -15,10 +15,10 @@ from torch import Tensor
 from .. import torch_compat
 from ..errors import DeviceAssertError, IndexDeviceAssertError
 from ..protocol.records import HostFinding, Note, Record, to_json
+from ..replacing import Function
 from .bounds import RULES, Bounds, BoundsRule
 from .describing import Describer, Stack
 from .recent_batches import is_loading
-from .replacing import Function
 from .torch_replacing import replace_op
 
 MOST_HOST_ERRORS = 3  # for one line. After that the job is clearly handling them.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
@@ -12,11 +13,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import stopped_op
-from ..files.interception import FileInterceptor
 from ..files.journal import ENDED, Journal
 from ..protocol import identity
 from ..protocol.settings import STARTUP_VARIABLE, Settings
 from . import seeds
+from .file_hooks import FileHooks
 from .imports import Action, after_import
 from .recorder import Recorder, file_name
 
@@ -25,11 +26,6 @@ if TYPE_CHECKING:
 
 WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH = (3, 9), (2, 1)
 HAS_AUDIT_EVENTS = sys.version_info[:3] >= (3, 8, 3)  # the first 3.8 had none for os.remove
-# The module, the function, and the position and name of the argument that is the path.
-NATIVE_WRITERS = (
-    ("safetensors", "serialize_file", 1, "filename"),
-    ("cv2", "imwrite", 0, "filename"),
-)
 
 
 def start() -> None:
@@ -47,6 +43,10 @@ def _lead_path(variables: Any) -> None:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
 
 
+def _ignore(*arguments: Any) -> None:
+    pass
+
+
 def _journal(settings: Settings, job: str) -> Journal:
     """With no supervisor, many jobs can share the settings, and each is kept or undone alone."""
     if settings.supervised:
@@ -57,52 +57,39 @@ def _journal(settings: Settings, job: str) -> Journal:
     )
 
 
-def _cover(files: FileInterceptor, writer: list[Any], module: Any) -> None:
-    files.cover(module, *writer)
-
-
-def _cover_torch(files: FileInterceptor, torch: Any) -> None:
-    from .. import torch_compat
-
-    files.cover(*torch_compat.OPEN_SAVED_FILE, 1, "name")
-    files.cover(torch.jit.RecursiveScriptModule, "save", 1, "f")
-
-
 class _Hooks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._recorder = Recorder(settings)
-        self._files: FileInterceptor | None = None
+        self._files: FileHooks | None = None
         if settings.mode != "watch":
             journal = _journal(settings, self._recorder.job)
-            self._files = FileInterceptor(journal, settings.spare_dir)
+            self._files = FileHooks(journal, settings.spare_dir)
         self._process: ProbedProcess | None = None
 
     def install(self) -> None:
         for module, pin in seeds.PINS.items() if self._settings.seed is not None else ():
             self._after(module, "a pinned seed", functools.partial(pin, self._settings))
         files = self._files
-        if files:
-            self._after("torch", "a journal of torch.save", functools.partial(_cover_torch, files))
-            for module, *writer in NATIVE_WRITERS:
-                cover = functools.partial(_cover, files, writer)
-                self._after(module, f"a journal of {module}", cover)
-            atexit.register(files.note_finished)
-        self._after("torch", "its checks", self._torch_imported)
         if HAS_AUDIT_EVENTS:
             self._listen()
         elif files:
             from ..legacy.file_events import announce_file_calls
 
-            announce_file_calls(files.listeners)
+            announce_file_calls(collections.defaultdict(lambda: _ignore, files.listeners))
+        if files:
+            for module, cover in files.covers():
+                self._after(module, f"a journal of {module}", cover)
+            atexit.register(files.note_finished)
+        self._after("torch", "its checks", self._torch_imported)
 
     def _listen(self) -> None:
         listeners: dict[str, Callable[..., None]] = {
             **(self._files.listeners if self._files else {}),
             "sys.excepthook": self._uncaught,
-            "subprocess.Popen": lambda program, words, folder, variables: _lead_path(variables),
-            "os.exec": lambda program, words, variables: _lead_path(variables),
-            "os.system": lambda command: _lead_path(None),
+            "subprocess.Popen": lambda program, *rest: self._before_command(*rest),
+            "os.exec": lambda program, words, env: self._before_command(words, None, env),
+            "os.system": lambda command: self._before_command(command, None, None),
         }
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -111,6 +98,11 @@ class _Hooks:
                     listeners[event](*arguments)
 
         sys.addaudithook(audit)
+
+    def _before_command(self, words: Any, folder: Any, variables: Any) -> None:
+        _lead_path(variables)
+        if self._files:
+            self._files.before_command(words, folder, variables)
 
     def _after(self, module_name: str, part: str, action: Action) -> None:
         def act(module: Any) -> None:

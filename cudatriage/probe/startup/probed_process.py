@@ -19,12 +19,13 @@ import torch
 
 from .. import torch_compat
 from ..errors import hide_probe_frames, stopped_op
-from ..files.interception import FileInterceptor, unwatched
+from ..files.interception import unwatched
 from ..files.journal import UNDO_WANTED
 from ..protocol import identity, records
 from ..protocol.rank import process_group
 from ..protocol.settings import Settings
 from . import device, stalls, uploads
+from .file_hooks import FileHooks
 from .recorder import Recorder
 
 BEAT_SECONDS = 5.0
@@ -37,9 +38,7 @@ SHOWN_VARIABLES = ("CUDA_", "HIP_", "NCCL_", "TORCH_", "PYTORCH_", "CUBLAS_", "O
 class ProbedProcess:
     is_small_probe = False
 
-    def __init__(
-        self, settings: Settings, recorder: Recorder, files: FileInterceptor | None
-    ) -> None:
+    def __init__(self, settings: Settings, recorder: Recorder, files: FileHooks | None) -> None:
         """There are no `files` under `watch`, which leaves the job as it would be alone."""
         self._settings = settings
         self._recorder = recorder
@@ -148,7 +147,7 @@ class ProbedProcess:
         if self._settings.device == "cpu" and identity.program() not in identity.LAUNCHERS:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # what the fallback misses must not find a GPU
 
-    def _undo_if_last(self, files: FileInterceptor) -> None:
+    def _undo_if_last(self, files: FileHooks) -> None:
         """With no supervisor, the last process to exit undoes the job's writes, if any one failed.
 
         One on a GPU never signs out, so then nobody is the last.

@@ -31,7 +31,7 @@ def replace_function(module: Any, name: str, around: Around) -> NativeReplacemen
     return replacement
 
 
-def replace_method(owner: type, name: str, around: Around) -> Function:
+def replace_method(owner: Any, name: str, around: Around) -> Function:
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -1,0 +1,168 @@
+"""What one Python process of the job tells the file journal.
+
+Under the runner's listener that is only which files are downloads, since the listener hears of
+every call. Otherwise it is all that can be seen from inside: Python's own file calls, the common
+writers in native code, and the commands that the job starts.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..files import advance_copies, shell_commands
+from ..files.caches import is_downloading
+from ..files.interception import FileInterceptor, is_unwatched, located, unwatched
+from ..files.journal import Action, Journal
+from ..replacing import Function, replace_function, replace_method
+
+# The module, the function or class, and the position and name of the argument that is the path.
+OVERWRITERS = (
+    ("safetensors", "serialize_file", 1, "filename"),
+    ("cv2", "imwrite", 0, "filename"),
+    ("torch.jit", "RecursiveScriptModule.save", 1, "f"),
+    ("torch.export", "save", 1, "f"),
+    ("pandas", "DataFrame.to_parquet", 1, "path"),
+    ("pandas", "DataFrame.to_feather", 1, "path"),
+    ("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where"),
+    ("pyarrow.ipc", "RecordBatchFileWriter.__init__", 1, "sink"),
+    ("pyarrow.ipc", "RecordBatchStreamWriter.__init__", 1, "sink"),
+    ("pyarrow.feather", "write_feather", 1, "dest"),
+    ("pyarrow.csv", "write_csv", 1, "output_file"),
+    ("polars", "DataFrame.write_parquet", 1, "file"),
+    ("polars", "DataFrame.write_csv", 1, "file"),
+    ("SimpleITK", "WriteImage", 1, "fileName"),
+    ("soundfile", "write", 0, "file"),
+)
+
+
+class FileHooks:
+    def __init__(self, journal: Journal, spare_dir: str | None) -> None:
+        self.journal = journal
+        self._has_listener = journal.has_listener()
+        self._calls = FileInterceptor(journal, spare_dir, self._touch)
+        self.note_finished = self._calls.note_finished
+        self.listeners: dict[str, Callable[..., None]] = {
+            **self._calls.listeners,
+            "sqlite3.connect": self._connect,
+            "tempfile.mkstemp": self._make_temporary,
+            "tempfile.mkdtemp": self._make_temporary,
+        }
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=journal.start_afresh)
+
+    def covers(self) -> list[tuple[str, Callable[[Any], Any]]]:
+        """What to do to each module once it is imported."""
+        if self._has_listener:
+            return []
+        return [
+            *((each[0], functools.partial(self._cover, *each[1:])) for each in OVERWRITERS),
+            ("torch", self._cover_torch_save),
+            ("h5py", lambda h5py: replace_method(h5py.File, "__init__", self._open_hdf5)),
+            ("lmdb", self._cover_lmdb),
+            ("io", self._cover_open),
+        ]
+
+    def before_command(self, words: Any, folder: Any, variables: Any) -> None:
+        """Copy what another program is about to change, or refuse to start it."""
+        if self._has_listener:
+            return
+        command = ["sh", "-c", words] if isinstance(words, (str, bytes)) else words
+        targets = shell_commands.changed_paths(
+            list(map(os.fsdecode, command)),
+            os.fsdecode(folder or os.getcwd()),
+            variables or os.environ,
+        )
+        try:
+            with unwatched():
+                advance_copies.copy_targets(self.journal, targets)
+        except OSError as error:
+            raise self.journal.refuse(error.filename, str(error.strerror)) from None
+
+    def _touch(self, path: str, action: Action) -> None:
+        if is_downloading():
+            self.journal.spare(path)
+        if not self._has_listener:
+            self.journal.touch(path, action)
+
+    def _make_temporary(self, name: object) -> None:
+        """What a library makes in the system's temporary folder is none of the user's files."""
+        path, folder = located(name, None, follow=False), sys.modules["tempfile"].tempdir
+        if path and folder and os.path.dirname(path) == os.path.realpath(folder):
+            with unwatched():
+                self.journal.spare(os.path.join(path, ""))
+
+    def _connect(self, database: Any) -> None:
+        name, _, options = os.fsdecode(database).partition("?")
+        if not self._has_listener and name not in ("", ":memory:") and "mode=ro" not in options:
+            database = os.path.realpath(name[len("file:") :] if name.startswith("file:") else name)
+            for path in (database, f"{database}-wal", f"{database}-journal"):
+                self._calls.write(path, Action.EDIT)
+                with unwatched():  # sqlite opens and closes them as it pleases
+                    self.journal.note_unseen_writer(path)
+
+    def _cover(self, name: str, position: int, parameter: str, module: Any) -> None:
+        owner, _, function = name.rpartition(".")
+        around = functools.partial(self._overwrite, position, parameter)
+        replace_method(getattr(module, owner) if owner else module, function, around)
+
+    def _cover_torch_save(self, torch: Any) -> None:
+        from .. import torch_compat
+
+        replace_method(*torch_compat.OPEN_SAVED_FILE, functools.partial(self._overwrite, 1, "name"))
+
+    def _overwrite(self, at: int, name: str, _write: Function, *args: Any, **options: Any) -> Any:
+        with self._writing(args[at] if len(args) > at else options.get(name), Action.OVERWRITE):
+            return _write(*args, **options)
+
+    @contextlib.contextmanager
+    def _writing(self, path: object, action: Action) -> Iterator[None]:
+        """It is announced again after, in case it was taken for closed before it was opened."""
+        self._calls.write(path, action)
+        try:
+            yield
+        finally:
+            self._calls.write(path, Action.STAMP)
+
+    def _open_hdf5(self, _open: Function, file: Any, *args: Any, **options: Any) -> None:
+        given = {**dict(zip(("name", "mode"), args)), **options}
+        path = None if given.get("mode") in (None, "r") else given.get("name")
+        with self._writing(path, Action.OVERWRITE if given.get("mode") == "w" else Action.EDIT):
+            _open(file, *args, **options)
+
+    def _cover_lmdb(self, lmdb: Any) -> None:
+        def open_database(_open: Function, path: Any, *args: Any, **options: Any) -> Any:
+            is_folder = options.get("subdir", True)
+            data = os.path.join(os.fsdecode(path), "data.mdb") if is_folder else path
+            with self._writing(None if options.get("readonly") else data, Action.EDIT):
+                return _open(path, *args, **options)
+
+        replace_function(lmdb, "open", open_database)
+
+    def _cover_open(self, _: Any) -> None:
+        vars(builtins)["open"] = replace_function(io, "open", self._open_and_follow)
+
+    def _open_and_follow(self, _open: Function, *args: Any, **options: Any) -> Any:
+        """Note each write to a file that is open for appending, as others may add to it too."""
+        file = _open(*args, **options)
+        mode = args[1] if len(args) > 1 else options.get("mode", "")
+        path = "a" in mode and not is_unwatched() and located(file.name, None, follow=True)
+        if path:
+            raw: Any = getattr(file, "buffer", file)
+            raw = getattr(raw, "raw", raw)
+            with unwatched():
+                if self.journal.follow_appends(path):
+                    raw.write = functools.partial(self._append, path, raw.write)
+        return file
+
+    def _append(self, path: str, write: Function, data: Any) -> Any:
+        with unwatched(), contextlib.suppress(OSError):
+            whole = bytes(data)
+            self.journal.note_append(path, whole, len(whole))
+        return write(data)

@@ -157,8 +157,9 @@ class Audit:
     unattributed: int = 0  # bad elements that no one sample could be proved to hold
     groups: tuple[AuditGroup, ...] = ()
     histogram: tuple[Bin, ...] = ()
-    complete: bool = True  # False where the run stopped early
+    complete: bool = True  # False where the run stopped early, or a scan left something out
     loaders: tuple[AuditLoader, ...] = ()
+    left_out: tuple[str, ...] = ()  # what a scan did not check of all that the job would use
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.original_log import compared, lateness, not_resumed
 from cudatriage.diagnosis.from_runs.run_report import UNUSABLE_WEIGHTS, Judgement, judge, summarize
-from cudatriage.diagnosis.from_runs.scan_report import has_checked, with_scan
+from cudatriage.diagnosis.from_runs.scan_report import scan_status, with_scan
 from cudatriage.facts.run_facts import AttemptResult, Ending
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.report import NextStep, Report
@@ -174,10 +174,8 @@ def _report(
 
 
 def _scan_status(report: Report) -> int:
-    assert report.audit is not None
-    if report.events or report.audit.groups:
-        return 1
-    return 0 if has_checked(report.audit) else OWN_FAILURE
+    status = scan_status(report)
+    return OWN_FAILURE if status is None else status
 
 
 def _status(judgement: Judgement) -> int:

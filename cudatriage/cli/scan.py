@@ -23,7 +23,14 @@ from cudatriage.runner.supervisor import BRIEF_GRACE, Limits
     "--max-batches",
     type=click.IntRange(1),
     metavar="N",
-    help="Check at most N batches of each loader. Default: all, or 10,000 of a stream.",
+    help="Check at most N batches of each loader. Default: all, unless a stream seems endless.",
+)
+@click.option(
+    "--max-idle",
+    type=click.FloatRange(0),
+    default=Settings.max_idle,
+    metavar="S",
+    help=f"End a job that has shown nothing new for S seconds. Default: {Settings.max_idle:g}.",
 )
 @run_dir_option
 @output_options
@@ -31,6 +38,7 @@ from cudatriage.runner.supervisor import BRIEF_GRACE, Limits
 def command(
     job: tuple[str, ...],
     max_batches: int | None,
+    max_idle: float,
     run_dir: Path | None,
     output: Output,
     signature_dirs: tuple[Path, ...],
@@ -42,7 +50,7 @@ def command(
       cudatriage scan -o bad.csv -- python train.py
     """
     check_job(job, output)
-    settings = Settings("", mode="scan", max_batches=max_batches)
+    settings = Settings("", mode="scan", max_batches=max_batches, max_idle=max_idle)
     database = signature_files.load(signature_dirs)
     request = Request(job, settings, Limits(grace=BRIEF_GRACE), database, run_dir=run_dir)
     return run_and_report(request, output)

@@ -53,6 +53,7 @@ class Process:
     audits: list[AuditIncrement] = field(default_factory=list)
     scans: list[ScanIncrement] = field(default_factory=list)
     scan_findings: list[ScanFinding] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
     resumed: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -33,7 +33,7 @@ def watch() -> None:
 
     def after_cell(result: Any) -> None:
         if result.error_in_exec is not None:
-            session.explain(result.error_in_exec)
+            session.explain(result.error_in_exec, is_over=False)
         _show(records)
         session.findings.recording.investigates_next = True
 

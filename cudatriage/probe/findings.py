@@ -12,6 +12,7 @@ from torch import Tensor
 from .checks.checker import Policy
 from .checks.violation import Call, Violation
 from .context.stack import LiveFrames, is_user
+from .data import fetcher
 from .errors import stopped_op
 from .investigation import Investigation, investigate
 from .job_errors import JobErrors
@@ -31,10 +32,11 @@ class FindingWriter:
         note: Callable[[str], None],
     ) -> None:
         self.seems_on_device: Callable[[Tensor], bool] = lambda tensor: False
+        self.ends_the_job = False  # a supervisor will stop it at its first finding
         self.recording = RecordPolicy(self._investigate, emit, capsules)
         self._capsules, self._history, self._emit, self._note = capsules, history, emit, note
         self._errors = JobErrors(history, note)
-        self._policy = RaisePolicy(self.recording.record)
+        self._policy = RaisePolicy(self._record_last_finding)
         self._host_policy = RaisePolicy(self._record_host_finding, host_errors=True)
         self._host_errors: collections.Counter[object] = collections.Counter()
         self._host_capsule: list[str] = []
@@ -51,13 +53,24 @@ class FindingWriter:
         self._host_errors[line] += 1
         return self._host_policy if self._host_errors[line] <= HOST_ERRORS_PER_LINE else None
 
-    def explain(self, error: BaseException) -> None:
-        """An error has ended the job. That makes a finding about host tensors its crash."""
-        if self.recording.investigates_next:
-            ours = stopped_op(error)
-            work = ours.investigation if ours else self._errors.investigate(error)
-            if work is not None:
-                self.recording.write_in_stages(work)
+    def explain(self, error: BaseException, is_over: bool = True) -> None:
+        """An error has ended the job, or a notebook's cell.
+
+        That makes a finding about host tensors its crash.
+        """
+        fetcher.process.is_expendable |= is_over
+        ours = stopped_op(error)
+        if ours and is_over and fetcher.process.was_spared:  # its samples can now be loaded
+            ours.investigation.run()
+        elif not self.recording.investigates_next:
+            return
+        work = ours.investigation if ours else self._errors.investigate(error)
+        if work is not None:
+            self.recording.write_in_stages(work)
+
+    def _record_last_finding(self, violation: Violation) -> Investigation:
+        fetcher.process.is_expendable |= self.ends_the_job
+        return self.recording.record(violation)
 
     def _investigate(self, violation: Violation, capsules: str | None) -> Investigation:
         while capsules and self._host_capsule:  # the job went on, so that was not its crash

@@ -13,6 +13,7 @@ from . import value_summary
 from .capsule.store import save_capsule
 from .checks.requirement import Requirement
 from .checks.violation import CallSite, Violation
+from .data.held import LoaderParts
 from .hooks.events import Epoch
 from .libraries.adapters import add_settings
 from .protocol.pinpoint import Family, Pinpoint
@@ -90,7 +91,7 @@ class Investigation:
         batch_layout.forget()
 
     def find_source(self) -> Investigation:
-        """This runs the job's data code again, which can be slow, or kill the process."""
+        """This has the job's data code run again, which can be slow."""
         run_apart(self._source, "find the source", self._note)
         batch_layout.forget()
         return self
@@ -99,7 +100,10 @@ class Investigation:
         """The op ran inside a loader, while it was making a batch of these samples."""
         found = dataclasses.replace(self._pinpoint, batch=tuple(indices))
         self._pinpoint = datasets.with_sample(found, dataset, sample)
-        self._batch, self._trace_from = Batch(-1, dataset, indices, None, Epoch(), []), None
+        self._batch, self._trace_from = (
+            Batch(-1, LoaderParts(dataset, None), indices, Epoch(), []),
+            None,
+        )
         datasets.add_class_facts(self.facts, dataset, self._site.objects)
 
     def place_element(self, shape: Index, index: Index | None, bad_count: int | None) -> None:
@@ -123,7 +127,7 @@ class Investigation:
         def read() -> None:
             with contextlib.suppress(Exception):  # the job's code, run outside the job's loader
                 if self._batch is not None and self._need.limit:
-                    survey(self.facts, self._pinpoint, self._batch, self._need.rejects)
+                    self.facts = survey(self.facts, self._pinpoint, self._batch, self._need.rejects)
 
         run_apart(read, "read the dataset", self._note)
 
@@ -191,6 +195,6 @@ class Investigation:
         search = SourceSearch(
             self._pinpoint, self.facts, self._need, job, self._batch, self._path, files
         )
-        self._pinpoint = search.run()
+        self._pinpoint, self.facts = search.run(self._note), search.facts
         if search.source.file_holds_value or self.facts.longest:
             self._trace_from = None

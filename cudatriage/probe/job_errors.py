@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +14,16 @@ from .call_site import read_call_site
 from .checks.requirement import Requirement
 from .checks.violation import Violation
 from .context.stack import LiveFrames, failed_stack
+from .data import fetcher
+from .data.held import LoaderParts
 from .hooks import events
 from .investigation import Investigation, investigate
 from .protocol.pinpoint import Frame
 from .provenance.batches import as_numbers
-from .provenance.datasets import fetch
 from .provenance.lookup import JobHistory
 from .sources.contents import Wanted, snapshot
 from .tensors import FINITE, first_true, non_finite, worst
-from .thread_state import run_apart, state
+from .thread_state import state
 
 MOST_TRIES = 5  # a random transform need not fail again at once
 _BAD_INDEX = re.compile(r"out of (?:bounds|range)|Class values must be")
@@ -30,13 +32,14 @@ _BAD_INDEX = re.compile(r"out of (?:bounds|range)|Class values must be")
 class JobErrors:
     def __init__(self, history: JobHistory, note: Callable[[str], None]) -> None:
         self._history, self._note = history, note
-        self._failure: tuple[int, Any, Any] | None = None  # the error's id, loader parts, indices
+        self._failure: tuple[int, LoaderParts, Any] | None = None  # the error's id, and the keys
         events.batch_failed.subscribe(self._remember)
 
     def _remember(self, failure: events.LoadFailure) -> None:
         if _BAD_INDEX.search(str(failure.error)):
-            parts = torch_compat.loader_parts(failure.iterator)
-            self._failure = id(failure.error), parts, failure.indices
+            dataset, collate, is_batched = torch_compat.loader_parts(failure.iterator)
+            keys = failure.indices if is_batched else [failure.indices]
+            self._failure = id(failure.error), LoaderParts(dataset, collate), keys
 
     def investigate(self, error: BaseException) -> Investigation | None:
         stack = failed_stack(error)
@@ -65,15 +68,15 @@ class JobErrors:
         work.run()
         return work
 
-    def _load_again(self, parts: Any, keys: Any, stack: LiveFrames) -> Investigation | None:
+    def _load_again(self, parts: LoaderParts, keys: Any, stack: LiveFrames) -> Investigation | None:
         """Loads the batch in this process with the checks on: a worker's tensors are gone."""
-        dataset, collate, is_batched = parts
-        indices = as_numbers(keys if is_batched else [keys])
+        dataset, collate, indices = parts.dataset, parts.collate, as_numbers(keys)
         if not indices:
             return None
         attempt = _LoadAttempt(dataset, collate, indices)
         for _ in range(MOST_TRIES):
-            run_apart(attempt.run, "load the batch again", self._note)
+            with contextlib.suppress(fetcher.CannotFetch):  # the check's frames must be alive
+                fetcher.run(attempt.run, needs_this_process=True)
         if attempt.violation is None:
             return None
         site = attempt.violation.site
@@ -115,7 +118,7 @@ class _LoadAttempt:
         try:
             for index in self._indices:
                 self.sample, self._latest = index, None
-                samples[index] = fetch(self._dataset, index)
+                samples[index] = fetcher.fetch(self._dataset, index)
             self.sample = self._latest = None
             self._collate([snapshot(samples[index]) for index in self._indices])
         except Exception as error:

@@ -15,6 +15,7 @@ from .checks.op_rules import BACKWARD_CHECKS
 from .checks.requirement import Requirement
 from .checks.violation import Call
 from .context.stack import LiveFrames, job_stack, may_catch_index_error
+from .data import fetcher
 from .findings import FindingWriter
 from .hooks import events
 from .hooks.file_reads import hook_opens
@@ -52,6 +53,8 @@ class RunSession:
 
     def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool]) -> None:
         self._findings.seems_on_device = seems_on_device
+        self._findings.ends_the_job = self._settings.supervised
+        fetcher.process.is_expendable = self._settings.keep_going
         hook_opens()
         events.file_opened.subscribe(note_opened)
         if self.auditor is not None:

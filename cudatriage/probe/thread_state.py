@@ -18,7 +18,7 @@ class _State(threading.local):
     checked = False  # inside an op whose arguments have passed
     ours = False  # running the probe's own tensor code
     loading = False  # inside a DataLoader
-    fetching = False  # the probe itself is asking the dataset for a sample
+    fetching = False  # inside the fetcher, where the job's data code may be run
     open_steps = 0  # optimizer steps begun since the last outermost one ended
     stand_ins = 0  # how often a bad argument has been replaced
     policy: object = None  # for every check on this thread, in place of the installation's own

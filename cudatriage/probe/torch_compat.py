@@ -92,7 +92,7 @@ real_device = _find("torch._C:_TensorBase.device.__get__")
 # Loaders, processes and files.
 LoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
 loader_parts = attrgetter("_dataset", "_collate_fn", "_auto_collation")
-index_sampler = attrgetter("_index_sampler")
+loader_sampler = attrgetter("_index_sampler")  # of a loader, or of its iterator
 NEXT_INDEX, RESET_LOADER = (LoaderIterator, "_next_index"), (LoaderIterator, "_reset")
 SET_DEFAULT_GROUP = _patch_point("torch.distributed.distributed_c10d:", "_update_default_pg")
 RUN_SPAWNED_RANK = _patch_point("torch.multiprocessing.spawn:", "_wrap")

@@ -15,7 +15,6 @@ from cudatriage.probe.protocol.identity import LAUNCHERS, PARENT_VARIABLE
 
 T = TypeVar("T")
 PR_SET_CHILD_SUBREAPER = 36
-FORKING_SECONDS = 2.0  # for a shell's child to become the program that it runs
 BUSY_BYTES_PER_SECOND = 4 << 20
 
 
@@ -66,7 +65,7 @@ class Tree:
         def is_job(process: psutil.Process) -> bool:
             age = time.time() - process.create_time()
             is_python = process.name().lower().startswith(("python", *LAUNCHERS))
-            may_become_one = age < (starting_seconds if is_python else FORKING_SECONDS)
+            may_become_one = is_python and age < starting_seconds
             is_helper = PARENT_VARIABLE in process.environ()
             return not is_helper and (process.pid in probed or may_become_one)
 

@@ -111,6 +111,7 @@ def _apply(process: Process, record: records.Record) -> None:
                 records.Caution: process.warnings,
                 records.Change: process.changes,
                 records.Resumed: process.resumed,
+                records.LeftOut: process.left_out,
             }
             lists[type(record)].append(record.text)
             process.used_made_up_gpu |= isinstance(record, records.Change) and record.by_fallback

@@ -35,6 +35,7 @@ PATIENCE: dict[StopReason, float] = {
 READING_SECONDS = 60.0  # for a process that has a finding to look at its data
 BRIEF_GRACE = 5.0  # from TERM to KILL, where the job has nothing worth saving
 WRITING_SECONDS = 300.0  # any wait grows by up to this while the job is writing hard
+FORKING_SECONDS = 0.5  # for a shell's child to become the program that it runs
 STARTING_SECONDS = 30.0  # for a Python in the background to import torch
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
@@ -97,7 +98,7 @@ class Supervisor:
         self._cleanup = cleanup
         self._tree = Tree()
         self._next_look = self._next_memory_check = self._next_background_look = 0.0
-        self._peak = 0
+        self._peak, self._ended_at = 0, 0.0
 
     def run(
         self, command: Sequence[str], environment: Mapping[str, str], listener: FileListener | None
@@ -139,6 +140,9 @@ class Supervisor:
         self._look()
         if self._job.returncode != 0:
             return False
+        self._ended_at = self._ended_at or time.monotonic()
+        if self._tree.members and time.monotonic() < self._ended_at + FORKING_SECONDS:
+            return True
         self._records.refresh()
         probed = {process.identity.pid for process in self._records.processes}
         return self._tree.has_background_job(probed, STARTING_SECONDS)

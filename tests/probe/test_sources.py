@@ -101,8 +101,9 @@ for y in DataLoader(Rows(), 4): F.cross_entropy(torch.zeros(4, 5), y)
 )
 
 
-def table(tmp_path, *body, bad=0, more=""):
-    return probe(tmp_path, TABLE.format(body="\n        ".join(body), bad=bad, more=more))
+def table(tmp_path, *body, bad=0, more="", **options):
+    source = TABLE.format(body="\n        ".join(body), bad=bad, more=more)
+    return probe(tmp_path, source, **options)
 
 
 @pytest.mark.parametrize(
@@ -352,8 +353,9 @@ def test_the_finding_outlives_a_dataset_that_kills_the_process_when_read_again(t
         "self.cells[i] = 'read'",
         "return self.labels[i]",
     ]
-    job = table(tmp_path, *body, bad=9)
-    assert (job.pinpoint.sample, job.finding.unfinished) == (13, True)
+    note = "The sample was not loaded again, so its file is not known"
+    job = table(tmp_path, *body, bad=9, expect_note=note)
+    assert (job.pinpoint.sample, job.finding.unfinished) == (13, False)
 
 
 def test_an_error_that_the_job_handles_keeps_none_of_its_objects_alive(tmp_path):

@@ -82,7 +82,7 @@ def test_an_endless_stream_stops_at_max_batches(tmp_path):
     """
     _, report = scan(tmp_path, source, "--max-batches", "25")
     assert listed(report) == [[33, 83]] and not report["audit"]["complete"]
-    assert "after 25 batches" in report["audit"]["loaders"][0]["limits"][0]
+    assert "after 25 batches" in report["audit"]["left_out"][0]
 
 
 def test_an_endless_job_is_stopped_and_its_token_files_are_scanned(tmp_path):
@@ -99,7 +99,7 @@ def test_an_endless_job_is_stopped_and_its_token_files_are_scanned(tmp_path):
         while True:
             wte(torch.tensor(train[100:132].astype("int64"))).sum().backward(); optimizer.step()
     """
-    _, report = scan(tmp_path, source)
+    _, report = scan(tmp_path, source, "--max-idle", "1")
     assert listed(report) == [[70000], [5]]
     assert "had not used this yet" in report["audit"]["loaders"][1]["limits"][0]
     assert report["events"][0]["causes"][0]["id"] == "vocab-mismatch"
@@ -181,8 +181,9 @@ def test_a_scans_report_is_rebuilt_from_its_records(tmp_path):
 
 
 def test_a_scan_of_part_of_the_data_does_not_blame_the_model(tmp_path):
-    step = scan(tmp_path, LAST_IS_BAD, "--max-batches", "5")[1]["next_step"]
-    assert step["text"].startswith("The scan did not reach all of the data")
+    done, report = scan(tmp_path, LAST_IS_BAD, "--max-batches", "5")
+    assert report["verdict"].startswith("The scan left out all of loader 1 after 5 batches")
+    assert done.returncode == 3 and "model" not in report["next_step"]["text"]
 
 
 def _default_interrupt():
@@ -228,7 +229,7 @@ LIGHTNING = """
 @pytest.mark.slow
 def test_trainer_with_accumulation_and_an_evaluation_that_is_far_off(tmp_path):
     more = "gradient_accumulation_steps=8, max_steps=10**6, eval_strategy='steps', eval_steps=10**5"
-    _, report = scan(tmp_path, TRAINER.format(more=more, bad=150))
+    _, report = scan(tmp_path, TRAINER.format(more=more, bad=150), "--max-idle", "3")
     assert listed(report) == [[150, 151], [11, 12]]
 
 

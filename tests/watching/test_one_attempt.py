@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
 
+from cudatriage.probe.data.held import LoaderParts
 from cudatriage.probe.hooks.events import Epoch
 from cudatriage.probe.provenance.batches import Batch, Field
 from cudatriage.probe.watching.tripwire import Tripwire
@@ -16,7 +16,7 @@ from tests.support import run_script
 def alarms(tensors):
     tripwire = Tripwire()
     batches = (
-        Batch(0, TensorDataset, None, None, Epoch(), [Field((), each, copy=False)])
+        Batch(0, LoaderParts([], None), None, Epoch(), [Field((), each, copy=False)])
         for each in tensors
     )
     return [n for n, batch in enumerate(batches) if tripwire.look_at(batch)]

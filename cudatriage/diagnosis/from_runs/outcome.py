@@ -94,10 +94,7 @@ def _cut_short(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
     if reason == "max-steps":
         return reason, f"The job was stopped at its limit of {_steps(attempt)}{so_far}."
     if reason == "scanned":
-        return (
-            reason,
-            f"The scan ended the job{_after(attempt)}. A loader that it builds later was not seen.",
-        )
+        return reason, f"The scan ended the job{_after(attempt)}."
     if reason == "timeout":
         return reason, f"The job was stopped at its time limit{_after(attempt)}{so_far}."
     if reason == "memory":

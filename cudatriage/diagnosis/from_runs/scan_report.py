@@ -2,18 +2,21 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.audit_totals import worst_histogram
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.diagnosis.from_runs.original_log import HOW_TO_RESUME
-from cudatriage.diagnosis.from_runs.outcome import outcome
-from cudatriage.facts.run_facts import AttemptResult
-from cudatriage.probe.protocol.records import Finding, ScanIncrement
+from cudatriage.diagnosis.from_runs.outcome import outcome, unique
+from cudatriage.facts.run_facts import AttemptResult, Process
+from cudatriage.probe.protocol.records import Finding, ScanFinding, ScanIncrement
 from cudatriage.report import Audit, AuditGroup, AuditLoader, BadSample, NextStep, Report
 
+_Increments = list[list[ScanIncrement]]  # those of one loader, from each process that scanned it
 LISTED_PER_GROUP = 50
+MOST_IN_VERDICT, MOST_WARNINGS = 2, 8  # of the things that were left out
+PARTLY_CHECKED = 3
 LOADING = "loading"
 NOTHING_CHECKED = "Nothing could be checked. This does not mean that the data is clean."
 
@@ -26,17 +29,19 @@ def with_scan(
     own_resume_option: str | None = None,
 ) -> Report:
     """`base` tells how the job itself ran."""
-    parts: dict[int, list[list[ScanIncrement]]] = collections.defaultdict(list)
-    for process in attempt.processes:
-        for number in {each.loader for each in process.scans}:
-            parts[number].append([each for each in process.scans if each.loader == number])
-    loaders = {number: _loader(number, parts[number]) for number in sorted(parts)}
-    explained = {
-        (each.loader, each.check): explain(each.finding, database, audited=True)
-        for process in reversed(attempt.processes)
+    parts = _by_loader(attempt.processes)
+    loaders = {key: _loader(number, parts[key]) for number, key in enumerate(parts)}
+    findings = [
+        ((_script(process), each.loader), each)
+        for process in attempt.processes
         for each in process.scan_findings
-        if each.check >= 0 or not _is_listed(each.finding, loaders.values())
+    ]
+    chosen = {
+        (key, each.check): each.finding
+        for key, each in reversed(findings)
+        if _is_worth_telling(each, loaders.get(key), loaders.values())
     }
+    explained = {key: explain(each, database, audited=True) for key, each in chosen.items()}
     groups = {
         (number, check): _group(
             loader, check, explained.get((number, -1 if check is None else check))
@@ -48,10 +53,15 @@ def with_scan(
     reports = [explained.pop((n, c)) for n, c in keys if c is not None and (n, c) in explained]
     reports += [each for (_, check), each in explained.items() if check < 0]
     word, sentence = outcome(attempt, None)
-    every = [increment for process in attempt.processes for increment in process.scans]
-    audit = _audit(list(loaders.values()), [groups[key] for key in keys], every)
-    audit = dataclasses.replace(audit, complete=audit.complete and word in ("finished", "scanned"))
+    left_out = unique(_left_out(attempt, word, parts.values()))
+    audit = _audit(list(loaders.values()), [groups[key] for key in keys], parts.values())
+    audit = dataclasses.replace(audit, complete=not left_out, left_out=left_out)
     next_step = _next_step(audit, reports, rerun_with, own_resume_option)
+    also = [f"The scan left out {text}." for text in left_out]
+    is_in_verdict = has_checked(audit) and not (reports or audit.groups)
+    also = also[MOST_IN_VERDICT:] if is_in_verdict else also
+    if left_out and is_in_verdict:
+        next_step = _step_after_part(word, rerun_with)
     report = dataclasses.replace(
         base,
         source="scan",
@@ -60,14 +70,68 @@ def with_scan(
         next_step=(word == "too-old" and base.next_step) or next_step,
         events=(),
         pinpoint=None,
-        warnings=(*base.warnings, *_early_end(word, sentence)),
-        notes=(*[sentence] * (word == "scanned"), *base.notes),
+        warnings=(*base.warnings, *also[:MOST_WARNINGS], *_early_end(word, sentence)),
     )
     return _with_findings(report, reports)
 
 
 def has_checked(audit: Audit) -> bool:
     return any(loader.checked and loader.checks for loader in audit.loaders)
+
+
+def scan_status(report: Report) -> int | None:
+    """1 for bad samples, 0 if all is clean, 3 if some was left out, None if nothing was read."""
+    assert report.audit is not None
+    if report.events or report.audit.groups:
+        return 1
+    if not has_checked(report.audit):
+        return None
+    return 0 if report.audit.complete else PARTLY_CHECKED
+
+
+def _script(process: Process) -> str:
+    """The same for the ranks of one script, and not for two that a wrapper runs in turn."""
+    is_rank = (process.world_size or 1) > 1
+    return f"ranks of {process.identity.parent}" if is_rank else process.identity.name
+
+
+def _by_loader(processes: Sequence[Process]) -> dict[tuple[str, int | None], _Increments]:
+    parts: dict[tuple[str, int | None], _Increments] = {}
+    for process in processes:
+        own = collections.defaultdict(list)
+        for each in process.scans:
+            own[each.loader].append(each)
+        for number in sorted(own):
+            parts.setdefault((_script(process), number), []).append(own[number])
+    return parts
+
+
+def _left_out(attempt: AttemptResult, word: str, loaders: Iterable[_Increments]) -> Iterator[str]:
+    for by_process in loaders:
+        last, whole = by_process[0][-1], _loader(0, by_process)
+        own = [text for increments in by_process for text in increments[-1].left_out]
+        yield from own
+        if not own and 0 < (whole.checked or 0) < (whole.size or 0):  # a rank did not do its share
+            yield f"{last.name or 'a loader'} after {whole.checked:,} samples"
+    yield from (text for process in attempt.processes for text in process.left_out)
+    if any(not process.checking for process in attempt.workers):
+        yield "a process of the job that could not be checked"
+    if word == "scanned":
+        yield "whatever the job does later, as it had not ended (see --max-idle)"
+    elif word != "finished" or (attempt.ending and attempt.ending.outside_signal):
+        yield "whatever the job does later, as it ended early"
+
+
+def _is_worth_telling(
+    found: ScanFinding, own: AuditLoader | None, loaders: Iterable[AuditLoader]
+) -> bool:
+    if found.check < 0:
+        return not _is_listed(found.finding, loaders)
+    pinpoint = found.finding.pinpoint
+    return own is not None and any(
+        row.check == found.check and (row.value == pinpoint.value or row.sample == pinpoint.sample)
+        for row in own.bad
+    )
 
 
 def _is_listed(finding: Finding, loaders: Iterable[AuditLoader]) -> bool:
@@ -81,22 +145,28 @@ def _is_listed(finding: Finding, loaders: Iterable[AuditLoader]) -> bool:
     )
 
 
-def _loader(number: int, by_process: Sequence[Sequence[ScanIncrement]]) -> AuditLoader:
+def _listed_rows(increments: Sequence[ScanIncrement]) -> Iterator[BadSample]:
+    cleared, refuted = set(increments[-1].cleared), increments[-1].refuted
+    rows = enumerate(row for each in increments for row in each.bad)
+    return (row for number, row in rows if number not in cleared and row.check not in refuted)
+
+
+def _loader(number: int, by_process: _Increments) -> AuditLoader:
     latest = [increments[-1] for increments in by_process]
     last, counts = max(latest, key=lambda each: len(each.checks)), [each.checked for each in latest]
-    rows = [row for increments in by_process for each in increments for row in each.bad]
-    rows = [row for row in rows if row.check not in last.refuted]
+    rows = [row for increments in by_process for row in _listed_rows(increments)]
     if len(by_process) > 1:  # ranks that do not share the work each find every sample
         rows = list(
             {(r.sample, r.check, r.error, r.sample is None and id(r)): r for r in rows}.values()
         )
+    checked = sum(counts) if last.is_share else max(counts)
     rows.sort(key=lambda row: (row.sample is None, row.sample))
     return AuditLoader(
         name=last.name or f"loader {number + 1}",
         dataset=last.dataset,
         samples=tuple(sorted({row.sample for row in rows if row.sample is not None})),
-        size=last.size,
-        checked=sum(counts) if last.is_share else max(counts),
+        size=last.size and max(last.size, checked),
+        checked=checked,
         checks=tuple(last.checks),
         unchecked_fields=tuple(last.unchecked_fields),
         limits=tuple(dict.fromkeys(text for each in latest for text in each.limits)),
@@ -122,11 +192,13 @@ def _group(loader: AuditLoader, check: int | None, explained: Report | None) -> 
 
 
 def _audit(
-    loaders: list[AuditLoader], groups: list[AuditGroup], increments: list[ScanIncrement]
+    loaders: list[AuditLoader], groups: list[AuditGroup], parts: Iterable[_Increments]
 ) -> Audit:
     rows = [row for loader in loaders for row in loader.bad]
     histograms = (
-        {f"{each.loader} {check}": bins for check, bins in each.histograms.items()}
+        {f"{number} {check}": bins for check, bins in each.histograms.items()}
+        for number, by_process in enumerate(parts)
+        for increments in by_process
         for each in increments
     )
     return Audit(
@@ -136,7 +208,6 @@ def _audit(
         unattributed=sum(row.count for row in rows if row.sample is None),
         groups=tuple(groups),
         histogram=worst_histogram(histograms),
-        complete=all(loader.checked == loader.size for loader in loaders),
         loaders=tuple(loaders),
     )
 
@@ -156,6 +227,12 @@ def _verdict(audit: Audit, reports: Sequence[Report]) -> str:
         return f"A real step failed, and no sample could be shown to cause it.{first}"
     if not has_checked(audit):
         return NOTHING_CHECKED
+    if audit.left_out:
+        listed = "; and ".join(audit.left_out[:MOST_IN_VERDICT])
+        return (
+            f"The scan left out {listed}. None of the {checked:,} {unit} that it checked is bad, "
+            "but that does not show the data to be clean."
+        )
     return f"None of the {checked:,} {unit} checked is bad, by the checks listed here."
 
 
@@ -172,11 +249,6 @@ def _next_step(
     if not has_checked(audit):
         text = "A scan needs a DataLoader or a token file whose data reaches the model. Try this:"
         return NextStep(text, rerun_with("--keep-going"))
-    if not audit.complete:
-        return NextStep(
-            "The scan did not reach all of the data, so a bad sample may remain. Let it run to its "
-            "end, with a larger --max-batches if that stopped it."
-        )
     text = "If the job has crashed, the cause is likelier in the model or a random transform."
     if own_resume_option:
         way = f"Its script has `{own_resume_option}`: add that to start from a checkpoint."
@@ -184,10 +256,20 @@ def _next_step(
     return NextStep(f"{text} Rerun it. {HOW_TO_RESUME}", rerun_with("--resume"))
 
 
+def _step_after_part(word: str, rerun_with: Callable[[str], str]) -> NextStep:
+    if word not in ("finished", "scanned"):
+        return NextStep("The job ended early, as told above. Once it can go on, scan it again.")
+    return NextStep(
+        "A bad sample may remain in what was left out. Where an option is named above, raise it "
+        "and scan again. This runs the whole job, and lists each bad sample that it meets:",
+        rerun_with("--keep-going"),
+    )
+
+
 def _early_end(word: str, sentence: str) -> list[str]:
     if word in ("finished", "scanned", "too-old"):
         return []
-    return [f"The scan covers only the loaders that the job had built when it ended. {sentence}"]
+    return [sentence]
 
 
 def _with_findings(report: Report, reports: Sequence[Report]) -> Report:

@@ -32,6 +32,11 @@ def unwatched() -> Iterator[None]:
         _thread.unwatched = before
 
 
+def stop_watching() -> None:
+    """For a thread that can change no file."""
+    _thread.unwatched = True
+
+
 def is_unwatched() -> bool:
     return getattr(_thread, "unwatched", False)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from ..checks.requirement import Requirement
@@ -34,14 +33,3 @@ def tokenizer_of(job: JobObjects) -> Any:
     for model in job.instances("SentenceTransformer") + job.instances("CrossEncoder"):
         found.append(model.tokenizer)
     return found[0] if len({(type(each), len(each)) for each in found}) == 1 else None
-
-
-def build_eval_loaders(job: JobObjects) -> list[Any]:
-    """Trainer builds them only when an evaluation is due, which a scan may never reach."""
-    loaders = []
-    for trainer in job.instances("Trainer"):
-        with contextlib.suppress(Exception):  # it has no such data, or is Lightning's
-            sets = trainer.eval_dataset
-            for name in sets if isinstance(sets, dict) else [None]:
-                loaders.append(trainer.get_eval_dataloader(name))
-    return loaders

@@ -97,6 +97,10 @@ class Caution(Note):
     """A limit on the answer, which the user must see."""
 
 
+class LeftOut(Note):
+    """Something that a scan did not check, and that belongs to no one loader."""
+
+
 @dataclass(frozen=True)
 class Change(Note):
     """One way in which the job ran differently from a plain run."""
@@ -269,8 +273,10 @@ class ScanIncrement:
     is_share: bool = False  # other ranks check the rest
     checks: list[FieldCheck] = field(default_factory=list)
     unchecked_fields: list[str] = field(default_factory=list)
-    limits: list[str] = field(default_factory=list)  # what the pass could not cover
-    refuted: list[int] = field(default_factory=list)  # checks whose failures a real step passed
+    limits: list[str] = field(default_factory=list)  # remarks on how it was checked
+    left_out: list[str] = field(default_factory=list)  # each ends "The scan left out ..."
+    refuted: list[int] = field(default_factory=list)  # checks of which no row is to be listed
+    cleared: list[int] = field(default_factory=list)  # rows, counted over all of `bad`, likewise
     running: bool = True
     bad: list[BadSample] = field(default_factory=list)
     histograms: dict[str, list[tuple[int, int, bool, int]]] = field(default_factory=dict)
@@ -323,6 +329,7 @@ RECORD_TYPES: dict[str, type[Record]] = {
     "note": Note,
     "warning": Caution,
     "resumed": Resumed,
+    "left-out": LeftOut,
     "change": Change,
     "exception": Uncaught,
     "halt": Halt,

@@ -44,6 +44,7 @@ class Settings:
     keep_compile: bool = False
     mode: str = "run"  # or "scan" or "watch"
     max_batches: int | None = None  # of each loader, under `scan`
+    max_idle: float = 60.0  # seconds for which `scan` lets a job show nothing new
     resume: bool = False
     first_trace: bool = True  # trace the likeliest steps in the first attempt
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from torch.utils.data import default_collate, default_convert
 
 from ..tensors import Path, equal, leaves, on_host
 from .batches import Batch, Field
-from .datasets import fetches_whole_batches
 
 UNKNOWN = -1
 Collated = dict[Path, Tensor]
@@ -29,7 +29,7 @@ def rows(batch: Batch, field: Field, values: Tensor) -> Tensor:
     if count == 1:
         return result.fill_(0)
     is_default = batch.collate in (default_collate, default_convert)
-    if count and is_default and not fetches_whole_batches(batch.dataset):
+    if count and is_default and not batch.parts.fetches_whole_batches:
         if batch.collate is default_collate and values.shape[:1] == (count,):
             order = torch.arange(count, dtype=torch.int32, device="cpu")
             result.copy_(order.view(-1, *[1] * (values.dim() - 1)))
@@ -43,13 +43,13 @@ def rows(batch: Batch, field: Field, values: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=1)
 def _recollate(batch: Batch) -> _Parts | None:
     try:
-        return _Parts(batch)
+        return batch.in_fetcher(functools.partial(_collate_in_parts, batch))
     except Exception:  # it is the job's code, run outside the job's loader
         return None
 
 
 def alone(batch: Batch, sample: Any) -> Collated:
-    """The tensors of a batch that holds only this sample."""
+    """The tensors of a batch that holds only this sample. Call it from within the fetcher."""
     data = batch.collate([copy.deepcopy(sample)]) if batch.collate else default_convert(sample)
     return {path: on_host(tensor) for path, tensor in leaves(data)}
 
@@ -58,18 +58,30 @@ def forget() -> None:
     _recollate.cache_clear()
 
 
-class _Parts:
-    def __init__(self, batch: Batch) -> None:
-        indices = batch.indices or []
-        self._samples = [batch.sample(index) for index in indices]
-        self._function: Any = batch.collate
-        self.singles = [self._collate(row, row + 1) for row in range(len(indices))]
-        self.whole = self._collate(0, len(indices))
+def _collate_in_parts(batch: Batch) -> _Parts:
+    samples = [batch.sample(index) for index in batch.indices or ()]
+    function: Any = batch.collate
 
-    def _collate(self, start: int, stop: int) -> Collated:
+    def collate(start: int, stop: int) -> Collated:
         # Collate functions sort their argument and pop keys from its items.
-        data = self._function(copy.deepcopy(list(self._samples[start:stop])))
+        data = function(copy.deepcopy(samples[start:stop]))
         return {path: on_host(tensor) for path, tensor in leaves(data)}
+
+    whole = collate(0, len(samples))
+    keeps_order = all(
+        _starts(whole.get(path), part)
+        for stop in range(1, len(samples))
+        for path, part in collate(0, stop).items()
+        if part.dim()
+    )
+    return _Parts([collate(row, row + 1) for row in range(len(samples))], whole, keeps_order)
+
+
+@dataclass
+class _Parts:
+    singles: list[Collated]  # each sample, collated alone
+    whole: Collated
+    keeps_order: bool  # each added sample only extends what the earlier ones made, in every field
 
     def mark(self, result: Tensor, path: Path, values: Tensor) -> None:
         pieces = [single[path] for single in self.singles if path in single]
@@ -89,7 +101,7 @@ class _Parts:
         if any(piece.dim() != values.dim() for piece in pieces):
             return False
         dims = [d for d in range(values.dim()) if sum(p.size(d) for p in pieces) == values.size(d)]
-        if len(dims) != 1 or not self._keeps_order:
+        if len(dims) != 1 or not self.keeps_order:
             return False
         start = 0
         for row, piece in enumerate(pieces):
@@ -97,16 +109,6 @@ class _Parts:
             _corner(slab, piece).fill_(row)  # what lies outside the corner is padding
             start += piece.size(dims[0])
         return True
-
-    @functools.cached_property
-    def _keeps_order(self) -> bool:
-        """Each added sample only extends what the earlier ones made, in every field."""
-        return all(
-            _starts(self.whole.get(path), part)
-            for stop in range(1, len(self.singles))
-            for path, part in self._collate(0, stop).items()
-            if part.dim()
-        )
 
     def _equal_leaves(self, path: Path, values: Tensor) -> list[int]:
         """For batches that keep one tensor per sample, as detectors' lists of targets do."""

@@ -8,19 +8,21 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from .. import torch_compat
+from ..data import fetcher
+from ..data.held import LoaderParts
 from ..hooks.events import Delivery, Epoch
 from ..tensors import Path, leaves
-from .datasets import fetch
 
 REMEMBERED_BATCHES = 64  # Trainer reads a whole accumulation window ahead
 COPIED_BYTES_PER_BATCH = 2**20
 BORROWED_BATCHES = 2  # larger tensors are not copied, and are let go after this many batches
+T = TypeVar("T")
 _size = operator.itemgetter(0)
 
 
@@ -44,25 +46,44 @@ class Field:
     def release(self) -> None:
         self._values = None
 
+    def stop_borrowing(self) -> None:
+        """A forked copy of the process cannot read memory that is pinned for the device."""
+        if self.borrowed and (values := self.values()) is not None:
+            self._values, self.borrowed = values.clone(), False
+
 
 @dataclass(eq=False)
 class Batch:
     serial: int
-    dataset: Any
+    parts: LoaderParts
     indices: list[int] | None  # for a stream, the positions in it; None where they are not known
-    collate: Callable[[Any], Any] | None  # None where the loader does no batching
     epoch: Epoch
     fields: list[Field]
     samples: list[Any] | None = None  # as they were collated, where they cannot be fetched again
 
     @property
     def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+        return self.parts.is_stream
+
+    @property
+    def dataset(self) -> Any:
+        return self.parts.dataset
+
+    @property
+    def collate(self) -> Callable[[Any], Any] | None:
+        return self.parts.collate
+
+    def in_fetcher(self, work: Callable[[], T]) -> T:
+        """Run `work`, which loads this batch's samples again, where that does the job no harm."""
+        for each in self.fields:
+            each.stop_borrowing()
+        on_device = not all(values.is_cpu for _, values in self.kept())
+        return fetcher.run(work, needs_this_process=on_device)
 
     def sample(self, index: int) -> Any:
-        """Fetched again. Raises LookupError for a stream whose samples were not kept."""
+        """From within `in_fetcher`. Raises LookupError for a stream whose samples were not kept."""
         if not self.is_stream:
-            return fetch(self.dataset, index)
+            return fetcher.fetch(self.dataset, index)
         return (self.samples or [])[(self.indices or []).index(index)]
 
     def kept(self) -> list[tuple[Field, Tensor]]:
@@ -74,6 +95,7 @@ class Batches:
     def __init__(self) -> None:
         self.recent: collections.deque[Batch] = collections.deque(maxlen=REMEMBERED_BATCHES)
         self._serials = itertools.count()
+        self._passes: dict[weakref.ref[Any], LoaderParts] = {}  # by iterator
 
     def add(self, delivery: Delivery) -> Batch:
         allowance = COPIED_BYTES_PER_BATCH
@@ -82,10 +104,9 @@ class Batches:
         for size, path, tensor in sorted(sized, key=_size):
             allowance -= size
             fields.append(Field(path, tensor, copy=allowance >= 0))
-        dataset, collate, batched = torch_compat.loader_parts(delivery.iterator)
-        keys = delivery.indices if batched else [delivery.indices]
-        collate = collate if batched else None
-        batch = Batch(next(self._serials), dataset, None, collate, delivery.epoch, fields)
+        parts = self._passes.get(weakref.ref(delivery.iterator)) or self._begin(delivery.iterator)
+        keys = delivery.indices if parts.collate else [delivery.indices]
+        batch = Batch(next(self._serials), parts, None, delivery.epoch, fields)
         if not batch.is_stream:
             batch.indices = as_numbers(keys)
         elif keys and torch_compat.loader_workers(delivery.iterator) < 2:
@@ -94,6 +115,14 @@ class Batches:
         self._release(REMEMBERED_BATCHES, only_borrowed=False)  # a trace may still refer to it
         self.recent.append(batch)
         return batch
+
+    def _begin(self, iterator: Any) -> LoaderParts:
+        for finished in [each for each in self._passes if each() is None]:
+            self._passes.pop(finished).let_go()
+        dataset, collate, is_batched = torch_compat.loader_parts(iterator)
+        parts = LoaderParts(dataset, collate if is_batched else None)
+        self._passes[weakref.ref(iterator)] = parts
+        return parts
 
     def _release(self, age: int, *, only_borrowed: bool) -> None:
         for old in self.recent[-age].fields if len(self.recent) >= age else ():

@@ -15,7 +15,6 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from ..context.job_objects import JobObjects
 from ..protocol.pinpoint import Dataset, Pinpoint
 from ..protocol.records import Measurements
-from ..thread_state import state
 
 _STRAY_FOLDER = re.compile(r"\.\w+|__MACOSX|__pycache__|lost\+found|@eaDir")
 # After a name or a bracket, so that neither `label = -1` nor `labels[-1]` counts.
@@ -24,6 +23,8 @@ _LESS_1 = re.compile(r"(?i)[^#]*(?:label|target|class|categor|\by\b)[^#]*?(?<=[\
 
 def with_sample(pinpoint: Pinpoint, dataset: Any, index: int | None) -> Pinpoint:
     """Adds what is known of a dataset and, where it is known, one sample of it."""
+    if dataset is None:  # the job has dropped it
+        return dataclasses.replace(pinpoint, sample=index)
     inner, inner_index = unwrap(dataset, index)
     return dataclasses.replace(
         pinpoint,
@@ -35,6 +36,8 @@ def with_sample(pinpoint: Pinpoint, dataset: Any, index: int | None) -> Pinpoint
 
 def add_class_facts(facts: Measurements, dataset: Any, job: JobObjects) -> None:
     inner = unwrap(dataset, None)[0]
+    if inner is None:
+        return
     if names := _class_names(inner):
         facts.class_count = len(names)
         facts.stray_class = next(filter(_STRAY_FOLDER.fullmatch, names), None)
@@ -59,16 +62,6 @@ def _class_names(dataset: Any) -> list[str]:
     return list(names) if all(isinstance(name, str) for name in names) else []
 
 
-def fetch(dataset: Any, index: int) -> Any:
-    """One sample, by the method that a batching loader would use."""
-    fetch_all = getattr(dataset, "__getitems__", None)
-    was_fetching, state.fetching = state.fetching, True
-    try:
-        return fetch_all([index])[0] if fetch_all else dataset[index]
-    finally:
-        state.fetching = was_fetching
-
-
 def size_of(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
@@ -90,10 +83,3 @@ def _definition(dataset: Any) -> Dataset:
     code = getattr(inspect.unwrap(getattr(type(dataset), method)), "__code__", None)
     name = type(dataset).__name__
     return Dataset(name, code.co_filename, code.co_firstlineno) if code else Dataset(name)
-
-
-def fetches_whole_batches(dataset: Any) -> bool:
-    """Such a `__getitems__` may give the samples in an order of its own."""
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))

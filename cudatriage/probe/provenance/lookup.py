@@ -127,7 +127,7 @@ def _add_recent_range(
         on_host(values)
         for other in list(batches.recent)
         for each, values in other.kept()
-        if other.dataset is batch.dataset and each.path == path and values.numel()
+        if other.dataset is batch.dataset is not None and each.path == path and values.numel()
     ]
     if seen:
         facts.seen = sum(values.numel() for values in seen)

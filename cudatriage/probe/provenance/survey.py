@@ -26,15 +26,23 @@ MOST_SECONDS = 2.5
 
 def survey(
     facts: Measurements, pinpoint: Pinpoint, batch: Batch, rejects: Callable[[float], bool]
-) -> None:
+) -> Measurements:
     """Adds nothing where the samples, fetched one by one, do not show the delivered value."""
+    if isinstance(pinpoint.value, int) and facts.arrived_value == pinpoint.value:
+        return batch.in_fetcher(lambda: _with_survey(facts, pinpoint, batch, rejects))
+    return facts
+
+
+def _with_survey(
+    facts: Measurements, pinpoint: Pinpoint, batch: Batch, rejects: Callable[[float], bool]
+) -> Measurements:
     value, guilty = pinpoint.value, pinpoint.sample
     size, deadline = (
         None if batch.is_stream else size_of(batch.dataset),
         time.monotonic() + MOST_SECONDS,
     )
-    if not size or not batch.indices or not isinstance(value, int) or facts.arrived_value != value:
-        return
+    if not size or not batch.indices:
+        return facts
     found: set[float] = set()
     beside: set[float] = set()
     count = bad = 0
@@ -47,11 +55,12 @@ def survey(
         if time.monotonic() > deadline:
             break
     if value not in found:
-        return
+        return facts
     facts.surveyed, facts.dataset_size, facts.bad_samples = count, size, bad
     facts.all_min, facts.all_max, facts.all_has_zero = int(min(found)), int(max(found)), 0 in found
     facts.all_valid_max = max((int(each) for each in found if not rejects(each)), default=None)
     facts.beside_max = max((int(each) for each in beside - {value}), default=None)
+    return facts
 
 
 def _spread_out(size: int, first: int) -> Iterator[int]:

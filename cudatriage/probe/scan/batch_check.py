@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
 
 from ..checks.checker import broken
 from ..checks.requirement import Requirement
-from ..field_ranges import field_kind, is_integer, notable_values
+from ..data.fetcher import fetch, fetch_all
+from ..field_ranges import MARKERS, field_kind, is_integer, notable_values
 from ..libraries.pyg_graphs import own_edges
 from ..protocol.scan_results import BadSample
-from ..provenance.datasets import fetch
 from ..sources.contents import snapshot
 from ..sources.sample_reads import source_to_list
 from ..tensors import Path, first_true, leaves, number, on_host
@@ -25,7 +27,25 @@ from .recipe import Fields, Recipe
 
 BINS = 32
 LONGEST_ERROR = 300
+MOST_OF_A_KIND = 8  # of a stream's bad samples, kept to be tried on a real step
 Span = tuple[int, int, bool]
+Kind = tuple[int, Any]  # a check, and the sort of value that fails it
+
+
+def kind_of(row: BadSample) -> Kind:
+    """A job may skip the rows that hold -1, and yet die of one that holds 9."""
+    is_special = row.value is None or isinstance(row.value, str) or row.value in MARKERS
+    return row.check or 0, row.value if is_special else "low" if float(
+        row.value or 0
+    ) < 0 else "high"
+
+
+class Example(NamedTuple):
+    """A batch that fails a check, made of one bad sample wherever one is to blame."""
+
+    indices: list[Any]
+    fields: Fields
+    samples: list[Any] | None  # only a stream's, or a graph, which cannot be fetched again
 
 
 @dataclass
@@ -37,17 +57,24 @@ class BatchVerdict:
     widths: dict[Path, int] = field(default_factory=dict)
     histograms: dict[int, dict[Span, int]] = field(default_factory=dict)
     valid_ends: dict[int, tuple[int, ...]] = field(default_factory=dict)  # lowest and highest
-    examples: dict[int, tuple[list[int], list[Any]]] = field(default_factory=dict)
+    examples: dict[Kind, Example] = field(default_factory=dict)
+    suspects: dict[int, Any] = field(default_factory=dict)  # a stream's bad samples, by position
+    lengths: list[tuple[int, Any]] = field(default_factory=list)  # of each sample, with its index
+    has_edges: bool = False
+    drew_at_random: bool = False
+    first_fields: Fields | None = None  # of a stream's first batch
+    is_last: bool = False  # the stream raised an error here
 
 
 @dataclass
 class BatchChecker:
     dataset: Any
-    collate: Any  # None where the loader does no batching
+    collate: Any
     batch_size: int
     recipe: Recipe
     is_stream: bool = False
-    _with_example: set[int] = field(default_factory=set)
+    measures_lengths: bool = False
+    found: collections.Counter[Kind] = field(default_factory=collections.Counter)
 
     @property
     def edge_check(self) -> int:
@@ -56,8 +83,7 @@ class BatchChecker:
 
     def load_and_check(self, indices: list[int]) -> BatchVerdict:
         try:
-            fetch_all = getattr(self.dataset, "__getitems__", None)
-            samples = fetch_all(indices) if fetch_all else [self.dataset[i] for i in indices]
+            samples = fetch_all(self.dataset, indices)
         except Exception:
             return self._load_one_by_one(indices)
         return self.check(samples, indices)
@@ -68,7 +94,7 @@ class BatchChecker:
             try:
                 loaded[index] = fetch(self.dataset, index)
             except Exception as error:
-                errors.append(self._sourced(BadSample(index, error=described(error))))
+                errors.append(self._sourced(BadSample(_number(index), error=described(error))))
         verdict = self.check(list(loaded.values()), list(loaded)) if loaded else BatchVerdict(0)
         return dataclasses.replace(verdict, count=len(indices), bad=errors + verdict.bad)
 
@@ -95,11 +121,11 @@ class BatchChecker:
         if failed:
             self._blame(verdict, samples, indices, failed, is_whole=None not in needs)
         self._check_edges(verdict, samples, indices)
+        if self.measures_lengths:
+            verdict.lengths = list(zip(map(_length, samples), indices))
         return verdict
 
     def collated(self, samples: list[Any]) -> Any:
-        if self.collate is None:
-            return default_convert(samples[0])
         if self.collate is default_collate:
             return default_collate(samples)
         return self.collate([snapshot(sample) for sample in samples])  # it may change them
@@ -144,7 +170,8 @@ class BatchChecker:
                     yield position, need
 
     def _check_edges(self, verdict: BatchVerdict, samples: list[Any], indices: list[int]) -> None:
-        for index, sample in zip(indices, samples) if own_edges(samples[0]) else ():
+        verdict.has_edges = own_edges(samples[0]) is not None
+        for index, sample in zip(indices, samples) if verdict.has_edges else ():
             edges = own_edges(sample)
             if edges is not None and edges.bad.any():
                 verdict.bad = [row for row in verdict.bad if row.sample != index]
@@ -153,21 +180,35 @@ class BatchChecker:
     def _uncollated(self, samples: list[Any], indices: list[int], error: Exception) -> BatchVerdict:
         """The batch cannot be made, but its samples can still be checked one by one."""
         if len(samples) == 1:
-            return BatchVerdict(1, [self._sourced(BadSample(indices[0], error=described(error)))])
+            return BatchVerdict(
+                1, [self._sourced(BadSample(_number(indices[0]), error=described(error)))]
+            )
         parts = [self.check([sample], [index]) for sample, index in zip(samples, indices)]
         bad = [row for part in parts for row in part.bad]
         if not any(row.error for row in bad):
             text = f"The batch that starts at sample {indices[0]} raised {described(error)}"
             bad.append(BadSample(None, error=text))
         examples = {key: value for part in parts for key, value in part.examples.items()}
-        return BatchVerdict(len(indices), bad, examples=examples)
+        suspects = {key: value for part in parts for key, value in part.suspects.items()}
+        return BatchVerdict(len(indices), bad, examples=examples, suspects=suspects)
 
     def _add(self, verdict: BatchVerdict, row: BadSample, indices: list[int], samples: Any) -> None:
         assert row.check is not None
         verdict.bad.append(self._sourced(row))
-        if self.is_stream or row.check not in self._with_example:
-            self._with_example.add(row.check)
-            verdict.examples.setdefault(row.check, (indices, samples))
+        kind = kind_of(row)
+        self.found[kind] += 1
+        if self.is_stream and row.sample is not None and self.found[kind] <= MOST_OF_A_KIND:
+            verdict.suspects[row.sample] = samples[0]
+        if self.found[kind] == 1:
+            verdict.examples[kind] = self._example(row.check, indices, samples)
+
+    def _example(self, check: int, indices: list[int], samples: list[Any]) -> Example:
+        is_edges = check == self.edge_check
+        if not is_edges and self.recipe.run(self.fields(samples))[check] is None:
+            indices, samples = self.filled(indices), self.filled(samples)
+        return Example(
+            indices, self.fields(samples), samples if self.is_stream or is_edges else None
+        )
 
     def _sourced(self, row: BadSample) -> BadSample:
         if row.sample is None or self.is_stream:
@@ -186,7 +227,21 @@ def described(error: BaseException) -> str:
 
 def _row(index: int | None, position: int, need: Requirement) -> BadSample:
     value = number(need.tensor[first_true(need.bad)].item())
-    return BadSample(index, position, value, int(need.bad.sum()))
+    return BadSample(_number(index), position, value, int(need.bad.sum()))
+
+
+def _number(key: Any) -> int | None:
+    """A sampler may give keys of any type."""
+    return operator.index(key) if hasattr(key, "__index__") else None
+
+
+def _length(sample: Any) -> int:
+    """How much room a sample takes in a batch that packs or pads, for comparing it with others."""
+    parts = sample.values() if hasattr(sample, "keys") and hasattr(sample, "values") else sample
+    if not isinstance(sample, tuple) and parts is sample:
+        parts = [sample]
+    sized = [p for p in parts if isinstance(p, (list, str)) or int(getattr(p, "ndim", 0)) > 0]
+    return sum(map(len, sized))
 
 
 def _histogram(need: Requirement, is_bad: bool) -> tuple[dict[Span, int], tuple[int, ...]]:

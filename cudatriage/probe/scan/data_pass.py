@@ -1,90 +1,218 @@
-"""One pass over all of a loader's data, in order, with as many workers as the job gave it."""
+"""One pass over all of a loader's data with one recipe, and what it found."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import dataclasses
 import functools
-import math
-import multiprocessing
-from collections.abc import Iterator, Sequence
+import heapq
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, get_worker_info
+from torch.utils.data import default_collate
 
-from ..protocol.rank import rank_and_world_size
-from .batch_check import BatchChecker, BatchVerdict
+from ..data import fetcher
+from ..protocol.pinpoint import SampleSource
+from ..protocol.scan_results import BadSample
+from ..sources import row_search
+from ..sources.sample_reads import id_columns
+from ..tensors import equal
+from . import reading
+from .batch_check import BatchChecker, BatchVerdict, Example, Kind, Span, described
+from .draws import Draws
+from .extremes import Extremes
+from .recipe import Fields
 
-
-class Share:
-    """The batches that this rank checks. Shuffling and `drop_last` leave out no sample here."""
-
-    def __init__(self, loader: Any, batch_size: int) -> None:
-        samplers = _samplers(loader)
-        subset = next((each for each in samplers if isinstance(each, SubsetRandomSampler)), None)
-        self._indices: Sequence[int] = (
-            sorted(map(int, subset.indices)) if subset else range(len(loader.dataset))
-        )
-        self.size, self._batch_size = len(self._indices), batch_size
-        rank, world_size = rank_and_world_size()
-        # Only a distributed sampler shows that the other ranks hold this same dataset.
-        counts = (
-            getattr(s, name, 0) for s in samplers for name in ("num_replicas", "num_processes")
-        )
-        self.is_split = (world_size or 1) > 1 and world_size in counts
-        first, stride = (rank or 0, world_size or 1) if self.is_split else (0, 1)
-        self.batches = range(first, math.ceil(self.size / batch_size), stride)
-
-    def indices(self, batch: int) -> list[int]:
-        return list(self._indices[batch * self._batch_size : (batch + 1) * self._batch_size])
+STREAM_BATCHES, STREAM_SECONDS = 10_000, 20.0  # a stream that outlasts both may have no end
+MOST_STREAM_SEARCHES = 10
+PROOF_SECONDS = 30.0
+# Random loading is repeated for a moment, or for longer once it is seen to change a checked value.
+REPEAT_SECONDS, VARYING_SECONDS = 1.0, 10.0
+ENOUGH_DRAWS, MOST_DRAWS = 100, 200  # of each sample; 100 miss a fault of 1 in 20 once in 170
+BATCHES_ASKED_OF_CHANCE = 64
 
 
-def _samplers(loader: Any) -> list[Any]:
-    found = [loader.sampler, loader.batch_sampler]
-    for sampler in found:
-        inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
-        found += [each for each in inner if each is not None and len(found) < 8]
-    return found
+class DataPass:
+    def __init__(
+        self,
+        loader: Any,
+        checker: BatchChecker,
+        draws: Draws | None,
+        on_verdict: Callable[[DataPass, BatchVerdict], None],
+    ) -> None:
+        """A stream has no `draws`. `on_verdict` hears of each batch as it is checked."""
+        self.checker, self.draws = checker, draws
+        self._loader, self._on_verdict = loader, on_verdict
+        self.checked = 0
+        self.left_out: list[str] = []  # each has a {} for the loader's name
+        self.extremes = Extremes()
+        self.histograms: dict[int, collections.Counter[Span]] = {}
+        self.examples: dict[Kind, Example] = {}
+        self.suspects: dict[int, Any] = {}  # a stream's bad samples, by position
+        self.needs_this_process = False
+        self.started_elsewhere = False  # a stream did not begin as it had for the job
+        self._skipped = self._searches = 0
+        self._longest: list[tuple[int, Any]] = []
+        is_packed = draws and draws.is_shuffled and draws.own_batches is None
+        checker.measures_lengths = bool(is_packed) and checker.collate is not default_collate
+
+    def run(self, most_batches: int | None, loaded: list[Any], first: Fields | None) -> None:
+        """The job has `loaded` these samples without an error, and began with the batch `first`."""
+        try:
+            if self.draws is None:
+                self._over_stream(most_batches, first)
+            else:
+                self.needs_this_process = not self._loads_in_a_copy(loaded)
+                self._over_dataset(self.draws, most_batches)
+        except fetcher.CannotFetch as error:
+            reason = str(error).replace("{", "{{").replace("}", "}}")
+            self.left_out.append(f"all of {{}} after {self.checked:,} samples, as {reason}")
+        if self._skipped:
+            self.left_out.append(f"some checks on {self._skipped:,} samples of {{}}")
+
+    def _loads_in_a_copy(self, keys: list[Any]) -> bool:
+        """A copy has no GPU, no other thread and no open connection, and the data may need one."""
+
+        def verdicts() -> Iterator[BatchVerdict]:
+            checker = dataclasses.replace(self.checker, found=collections.Counter())
+            yield next(reading.over_dataset(self._loader, checker, [keys], 0))
+
+        if not keys or self._loader.num_workers:  # the job itself loads them in copies
+            return True
+        try:
+            (verdict,) = fetcher.stream(verdicts, seconds=PROOF_SECONDS)
+        except fetcher.CannotFetch:
+            return False
+        return not any(row.error for row in verdict.bad)
+
+    def _verdicts(self, read: Callable[[], Any]) -> contextlib.closing[Generator[Any, None, None]]:
+        return contextlib.closing(fetcher.stream(read, self.needs_this_process))
+
+    def _over_dataset(self, draws: Draws, most_batches: int | None) -> None:
+        numbers = draws.batches[:most_batches]
+        is_whole = len(numbers) == len(draws.batches)
+        batches = map(draws.batch, itertools.cycle(numbers))
+        asked = min(len(numbers), BATCHES_ASKED_OF_CHANCE)
+        read = functools.partial(reading.over_dataset, self._loader, self.checker, batches, asked)
+        first_draws, is_random = [], False
+        with self._verdicts(read) as verdicts:
+            for number, verdict in zip(numbers, verdicts):
+                self._add(number, verdict)
+                first_draws.append(_values_in(verdict))
+                is_random |= verdict.drew_at_random
+            if is_whole and any(check.need.low is not None for check in self.checker.recipe.checks):
+                self._draw_again(
+                    zip(itertools.cycle(first_draws), verdicts), len(numbers), is_random
+                )
+        if not is_whole:
+            self.left_out.append(f"all of {{}} after {len(numbers):,} batches (see --max-batches)")
+        if draws.has_more:
+            self.left_out.append("samples of {} that its sampler draws only rarely")
+        if self._longest and not self.examples:
+            self._pack_the_longest()
+
+    def _draw_again(
+        self, later: Iterator[tuple[int, BatchVerdict]], batches: int, is_random: bool
+    ) -> None:
+        """A random transform may make a bad value only now and then."""
+        began, varies, count = time.monotonic(), False, 0
+        for count, (first, verdict) in enumerate(later, 1):
+            varies |= _values_in(verdict) != first
+            self._add(None, dataclasses.replace(verdict, count=0, skipped=0))
+            seconds = VARYING_SECONDS if varies else REPEAT_SECONDS if is_random else 0
+            is_late = count >= 2 and time.monotonic() - began > seconds
+            if is_late or count >= MOST_DRAWS * batches:
+                break
+        if varies and count < ENOUGH_DRAWS * batches:
+            draws = 1 + count // batches
+            self.left_out.append(
+                f"other random draws of {{}}, whose checked values change with each ({draws:,} of "
+                "each sample checked)"
+            )
+
+    def _pack_the_longest(self) -> None:
+        """Samples that each fit may still overflow a table once a shuffle puts them together."""
+        keys = [key for _, key in self._longest]
+        check = functools.partial(self.checker.load_and_check, keys)
+        verdict = fetcher.run(check, needs_this_process=self.needs_this_process)
+        for row in [row for row in verdict.bad if row.check is not None][:1]:
+            op = self.checker.recipe.checks[row.check or 0].op
+            named = ", ".join(map(str, sorted(keys)[:8]))
+            self.left_out.append(
+                f"other shuffles of {{}}, which can fail {op}: its longest samples ({named}) do so "
+                "in one batch"
+            )
+
+    def _over_stream(self, most_batches: int | None, first: Fields | None) -> None:
+        dataset, began = self._loader.dataset, time.monotonic()
+        has_end = hasattr(dataset, "__len__")
+        with self._verdicts(self._read_stream) as verdicts:
+            for count, verdict in enumerate(verdicts):
+                if count == 0 and first is not None:
+                    self.started_elsewhere = not _alike(first, verdict.first_fields or {})
+                is_endless = count >= STREAM_BATCHES and time.monotonic() - began > STREAM_SECONDS
+                if count == most_batches or (is_endless and not most_batches and not has_end):
+                    self.left_out.append(f"all of {{}} after {count:,} batches (see --max-batches)")
+                    break
+                self._add(count, self._placed_in_stream(verdict))
+
+    def _read_stream(self) -> Iterator[BatchVerdict]:
+        try:
+            for verdict in reading.over_stream(self._loader, self.checker):
+                verdict.bad = [self._with_line(row, verdict) for row in verdict.bad]
+                yield verdict
+        except Exception as error:  # a generator that has raised is over
+            yield BatchVerdict(0, [BadSample(None, error=described(error))], is_last=True)
+
+    def _with_line(self, row: BadSample, verdict: BatchVerdict) -> BadSample:
+        if row.sample not in verdict.suspects or self._searches >= MOST_STREAM_SEARCHES:
+            return row
+        self._searches += 1
+        sample = verdict.suspects[row.sample or 0]
+        fingerprint = row_search.Fingerprint.of(sample, None, float(row.value or 0))
+        line = fingerprint and row_search.in_files(fingerprint, self._loader.dataset)
+        if not line:
+            return row
+        source = SampleSource((line.table,), line=line.row + 1, ids=id_columns(line.content))
+        return dataclasses.replace(row, source=source)
+
+    def _placed_in_stream(self, verdict: BatchVerdict) -> BatchVerdict:
+        """Its samples are numbered within the batch, and get their positions in the stream."""
+        start = self.checked
+        if verdict.is_last:
+            self.left_out.append(f"all of {{}} after {start:,} samples, where it raised an error")
+        verdict.bad = [
+            row if row.sample is None else dataclasses.replace(row, sample=start + row.sample)
+            for row in verdict.bad
+        ]
+        for kind, example in verdict.examples.items():
+            verdict.examples[kind] = example._replace(indices=[start + n for n in example.indices])
+        self.suspects.update((start + n, sample) for n, sample in verdict.suspects.items())
+        return verdict
+
+    def _add(self, batch: int | None, verdict: BatchVerdict) -> None:
+        """`batch` is None for one that is drawn again."""
+        self.checked += verdict.count
+        self._skipped += verdict.skipped
+        self.examples = self.examples | verdict.examples | self.examples
+        if batch is not None:
+            self.extremes.add(batch, verdict)
+            candidates = [*self._longest, *verdict.lengths]
+            self._longest = heapq.nlargest(self.checker.batch_size, candidates, key=lambda c: c[0])
+            for check, spans in verdict.histograms.items():
+                known = self.histograms.setdefault(check, collections.Counter())
+                known.update({s: n for s, n in spans.items() if s in known or len(known) < 200})
+        self._on_verdict(self, verdict)
 
 
-class _Verdicts(Dataset[Any]):
-    def __init__(self, checker: BatchChecker, share: Share) -> None:
-        self._checker, self._share = checker, share
-
-    def __getitem__(self, batch: int) -> BatchVerdict:
-        return self._checker.load_and_check(self._share.indices(batch))
+def _values_in(verdict: BatchVerdict) -> int:
+    """The same for two draws that differ only in the order of their values, as after a flip."""
+    counts = (frozenset(spans.items()) for spans in verdict.histograms.values())
+    return hash((*counts, *verdict.valid_ends.values()))
 
 
-def over_dataset(loader: Any, checker: BatchChecker, share: Share) -> Iterator[BatchVerdict]:
-    verdicts, workers = _Verdicts(checker, share), _workers(loader)
-    if not workers:
-        return map(verdicts.__getitem__, share.batches)
-    workers["worker_init_fn"] = functools.partial(_start_worker, loader)
-    return iter(DataLoader(verdicts, None, sampler=share.batches, collate_fn=_same, **workers))
-
-
-def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
-    """Samples are numbered within their batch."""
-
-    def check(samples: list[Any]) -> BatchVerdict:
-        return checker.check(samples, list(range(len(samples))))
-
-    return iter(
-        DataLoader(loader.dataset, checker.batch_size, collate_fn=check, **_workers(loader))
-    )
-
-
-def _workers(loader: Any) -> dict[str, Any]:
-    """Only a forked worker can be given a recipe, which cannot be pickled."""
-    if not loader.num_workers or "fork" not in multiprocessing.get_all_start_methods():
-        return {}
-    options = {"num_workers": loader.num_workers, "worker_init_fn": loader.worker_init_fn}
-    return {**options, "multiprocessing_context": "fork"}
-
-
-def _start_worker(loader: Any, worker: int) -> None:
-    object.__setattr__(get_worker_info(), "dataset", loader.dataset)  # as the job's code expects
-    if loader.worker_init_fn is not None:
-        loader.worker_init_fn(worker)
-
-
-def _same(value: Any) -> Any:
-    return value
+def _alike(ours: Fields, theirs: Fields) -> bool:
+    return ours.keys() == theirs.keys() and all(equal(ours[p], theirs[p]) for p in ours)

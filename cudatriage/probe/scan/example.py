@@ -8,15 +8,17 @@ from typing import Any
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
+from ..context.job_objects import JobObjects
+from ..data.held import LoaderParts
 from ..field_ranges import field_kind
 from ..hooks.events import Epoch
 from ..investigation import Investigation
 from ..libraries.pyg_graphs import own_edges
 from ..protocol.records import Finding, Measurements
-from ..provenance.batches import Batch, Field
+from ..provenance.batches import Batch, Field, as_numbers
 from ..provenance.lookup import JobHistory
 from ..provenance.tracer import Tracer
-from .batch_check import BatchChecker, Span
+from .batch_check import BatchChecker, Example, Span
 from .extremes import Extremes
 from .recipe import Step
 
@@ -24,43 +26,44 @@ from .recipe import Step
 def investigate_example(
     checker: BatchChecker,
     position: int,
-    indices: list[int],
-    samples: list[Any],
+    example: Example,
+    job: JobObjects,
     note: Callable[[str], None],
 ) -> Investigation | None:
     """The recipe runs under the tracer, with each op at its line in the job."""
-    for count in (len(samples), max(len(samples), checker.batch_size)):
-        rows = (checker.filled(indices)[:count], checker.filled(samples)[:count])
-        history, need = _traced(checker, position, *rows, note)
-        if need is not None and need.bad.any():
-            is_edges = position == checker.edge_check
-            site = CallSite(None, None) if is_edges else checker.recipe.checks[position].site
-            op = "a graph" if is_edges else checker.recipe.checks[position].op
-            site = dataclasses.replace(site, step=None, global_step=None, shape=None, batch=0)
-            work = Investigation(op, need, site, history, note)
-            work.run()
-            if len(indices) == 1:
-                work.set_sample(indices[0])
-            return work.find_source()
-    return None
+    history, need = _traced(checker, position, example, note)
+    if need is None or not need.bad.any():
+        return None
+    is_edges = position == checker.edge_check
+    site = CallSite(None, None) if is_edges else checker.recipe.checks[position].site
+    op = "a graph" if is_edges else checker.recipe.checks[position].op
+    objects = site.objects
+    if not objects.variables:  # they were let go after an earlier pass
+        objects = dataclasses.replace(job, modules=objects.modules)
+    site = dataclasses.replace(
+        site, step=None, global_step=None, shape=None, batch=0, objects=objects
+    )
+    work = Investigation(op, need, site, history, note)
+    work.run()
+    indices = set(as_numbers(example.indices) or ())
+    if len(indices) == 1:
+        work.set_sample(indices.pop())
+    return work.find_source()
 
 
 def _traced(
-    checker: BatchChecker,
-    position: int,
-    indices: list[int],
-    samples: list[Any],
-    note: Callable[[str], None],
+    checker: BatchChecker, position: int, example: Example, note: Callable[[str], None]
 ) -> tuple[JobHistory, Requirement | None]:
-    fields, tracer = checker.fields(samples), Tracer(lambda: 0, note)
-    fields = {path: tensor.clone() for path, tensor in fields.items()}
+    tracer = Tracer(lambda: 0, note)
+    fields = {path: tensor.clone() for path, tensor in example.fields.items()}
     kept = [Field(path, tensor, copy=True) for path, tensor in fields.items()]
-    batch = Batch(0, checker.dataset, indices, checker.collate, Epoch(), kept, samples)
+    parts = LoaderParts(checker.dataset, checker.collate)
+    batch = Batch(0, parts, as_numbers(example.indices), Epoch(), kept, example.samples)
     history = JobHistory(log=tracer.log)
     history.batches.recent.append(batch)
     tracer.tag(batch)
     if position == checker.edge_check:
-        return history, own_edges(samples[0])
+        return history, own_edges((example.samples or [None])[0])
 
     def call(step: Step, args: Any, kwargs: Any) -> Any:
         return tracer.run(step.op, tuple(args), kwargs, step.site)

@@ -7,6 +7,7 @@ or NumPy and so looked like a constant.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from ..checks.requirement import Requirement
@@ -14,8 +15,25 @@ from .recipe import ALL_SIZES, LITERAL, MOST_SIZES, LearnedCheck, Recipe
 from .step_recorder import Recording
 
 
-def learn(recordings: list[Recording]) -> tuple[Recipe, list[LearnedCheck]]:
-    """The recipe, and the checks on the batch's data that it leaves out."""
+@dataclass
+class Learned:
+    recipe: Recipe  # with each distinct check once
+    left_out: list[LearnedCheck]  # the checks on the batch's data that it cannot replay
+    signatures: set[tuple[Any, ...]]  # of every check that the recordings met
+    whole: Recipe  # with every check that it can replay
+
+    def explains(self, recording: Recording) -> bool:
+        """Whether a later step gave each of these checks just what the recipe makes."""
+        real = {check.key: check for check in recording.checks}
+        return recording.failed or all(
+            need is not None and _alike(need, real[check.key].need)
+            for check, need in zip(self.whole.checks, self.whole.run(recording.fields))
+            if check.need.low is not None and check.key in real
+            if real[check.key].signature == check.signature
+        )
+
+
+def learn(recordings: list[Recording]) -> Learned:
     handles_nan = any(recording.handles_nan for recording in recordings)
     _fix_class_counts([check for recording in recordings for check in recording.checks])
     candidates = []
@@ -23,7 +41,7 @@ def learn(recordings: list[Recording]) -> tuple[Recipe, list[LearnedCheck]]:
         for recording in recordings:
             checks = [c for c in recording.checks if c.node and not (c.is_soft and handles_nan)]
             candidates.append((_reproduced(Recipe(checks, level), recordings), level))
-    checks, level = max(candidates, key=lambda candidate: len(candidate[0]))
+    checks, level = max(candidates, key=lambda each: len(each[0]), default=([], LITERAL))
     covered = {check.key[:-1] for check in checks}
     left_out = {
         check.key[:-1]: check
@@ -36,7 +54,9 @@ def learn(recordings: list[Recording]) -> tuple[Recipe, list[LearnedCheck]]:
         (check.node, *check.needs, check.need.low, check.need.high, check.need.ignored): check
         for check in reversed(checks)
     }
-    return Recipe(list(distinct.values())[::-1], level), list(left_out.values())
+    signatures = {check.signature for recording in recordings for check in recording.checks}
+    recipe = Recipe(list(distinct.values())[::-1], level)
+    return Learned(recipe, list(left_out.values()), signatures, Recipe(checks, level))
 
 
 def _fix_class_counts(checks: list[LearnedCheck]) -> None:

@@ -1,245 +1,305 @@
-"""The scan of one loader: its recordings, the pass over its data, and its trials."""
+"""The scan of one loader's data: what its real steps have shown, and the passes over all of it.
+
+A pass follows the first three steps. Every later step is compared with what is known, and one that
+does something new with its batch, such as use another field, leads to another pass.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import dataclasses
-import itertools
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from ..field_ranges import field_kind, field_name, is_integer, notable_values
-from ..libraries.pyg_graphs import own_edges
-from ..protocol.pinpoint import SampleSource
+from ..checks.requirement import Requirement
+from ..checks.violation import CallSite
+from ..context.job_objects import JobObjects
+from ..data.held import LoaderParts
 from ..protocol.records import Record, ScanFinding, ScanIncrement
 from ..protocol.scan_results import BadSample, FieldCheck
-from ..provenance.datasets import fetch, size_of, unwrap
-from ..sources import row_search
-from ..sources.sample_reads import id_columns
-from . import data_pass
-from .batch_check import BatchChecker, BatchVerdict, Span, described
+from ..provenance.datasets import size_of, unwrap
+from ..tensors import Path
+from . import data_state
+from .batch_check import BatchVerdict
+from .data_pass import DataPass
+from .draws import Draws
 from .example import investigate_example, with_totals
-from .extremes import Extremes
-from .learning import learn
+from .field_coverage import Coverage, field_check, unusual_values
+from .learning import Learned, learn
 from .progress import ProgressBar
-from .recipe import LITERAL, LearnedCheck, Recipe, fields_read
-from .step_recorder import Recording
+from .reading import checker_for
+from .recipe import Fields
+from .step_recorder import MOST_IN_USE, Recording
 from .trials import Trial, Trials
 
 RECORDINGS = 3
-STREAM_BATCHES = 10_000  # unless --max-batches says otherwise: a stream may have no end
+MOST_PASSES = 6
 MOST_EXAMPLES = 8
-MOST_STREAM_SEARCHES = 10
+MOST_WAITING_BYTES = 1 << 28  # of copies of the batches that the job has yet to use
 REPORT_SECONDS = 1.0
+_EDGES = FieldCheck(('batch["edge_index"]',), "a graph", None, "its own nodes")
 
 
 class LoaderScan:
     def __init__(
-        self, number: int, loader: Any, emit: Callable[[Record], None], note: Callable[[str], None]
+        self,
+        number: int,
+        loader: Any,
+        draws: Draws | None,
+        emit: Callable[[Record], None],
+        note: Callable[[str], None],
     ) -> None:
-        self.loader, self.recordings = loader, list[Recording]()
-        self.batch_size = getattr(loader.batch_sampler, "batch_size", None) or 1
-        self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.is_scanned = self.was_cut = False
-        self.recipe = Recipe([], LITERAL)
-        self.tried: list[Recording] = []
-        self.trials: Trials | None = None
+        """A stream has no `draws`."""
+        self.draws = draws
+        self.batch_size: int = draws.batch_size if draws else loader.batch_size or 1
+        self.states: set[int] = set()  # the digests that this same data has had
+        self.sites: dict[Any, CallSite] = {}
+        self.coverage = Coverage()
+        self.was_cut = False
+        self.is_listed = True  # False where the job may never draw any of it
+        self.has_failing_batch = False  # one raised as it was loaded, and the job was spared it
+        self.loaded: list[Any] = []  # the keys of a batch that did not
+        self.first_fields: Fields | None = None
+        self.learned: list[Learned] = []  # one for each pass
+        self.shown: list[Recording] = []  # the real steps behind the latest pass
         name = type(unwrap(loader.dataset, None)[0]).__name__
-        self.status = ScanIncrement(number, name, size=size_of(loader.dataset))
+        size = len(draws.keys) if draws else size_of(loader.dataset)
+        self.status = ScanIncrement(number, name, size=size, running=False)
+        self.status.is_share = bool(draws and (draws.is_split or draws.is_one_ranks))
         self._emit, self._note = emit, note
-        self._extremes, self._bad = Extremes(), collections.Counter[Any]()
-        self._histograms: dict[int, collections.Counter[Span]] = {}
-        self._examples: dict[int, tuple[list[int], list[Any]]] = {}
-        self._flagged: set[int] = set()
-        self._searches = 0
+        self.hold(loader)
+        self._given: collections.deque[Recording] = collections.deque(maxlen=MOST_IN_USE)
+        self._unexplained: list[Recording] = []  # used ones, from which a pass is yet to follow
+        self._tried: list[Recording] = []  # each trial, and each batch after one
+        self._trials: list[Trials] = []
+        self._numbers: dict[Any, int] = {}  # of each check in `status.checks`
+        self._rows: set[Any] = set()
+        self._row_count = 0
+        self._left_out: list[str] = []
+
+    def hold(self, loader: Any) -> None:
+        self._held, self._loader = loader, weakref.ref(loader)
+        self.parts = LoaderParts(loader.dataset, None)
+
+    def let_go(self) -> None:
+        """Of the job's loader and variables, once nothing more is to be done with them."""
+        self._held = None
+        for site in self.sites.values():
+            site.objects = JobObjects(modules=site.objects.modules)
+        for trials in self._trials:
+            if not trials.waiting or self._loader() is None:
+                trials.let_go()
 
     @property
-    def used(self) -> list[Recording]:
-        return [recording for recording in self.recordings if recording.is_used]
+    def loader(self) -> Any:
+        """None once the job has dropped it."""
+        return self._loader()
 
-    def scan(self, most_batches: int | None, like: LoaderScan | None = None) -> None:
+    @property
+    def new_steps(self) -> int:
+        """How many have shown something that no pass has checked yet."""
+        return len(self._unexplained)
+
+    def note_unreplayed(self, path: Path, op: str, need: Requirement) -> None:
+        if need.family != "other-assert" or need.low is not None:
+            self.coverage.note_unreplayed(path, op, need)
+
+    def add_recording(self, recording: Recording) -> None:
+        if recording.trial or (self._tried and self._tried[-1].trial):
+            self._tried.append(recording)
+        if recording.trial is None:
+            self._given.append(recording)
+            if self.first_fields is None and self.draws is None:
+                self.first_fields = recording.fields
+            sizes = [sum(t.nbytes for t in each.fields.values()) for each in self._given]
+            for at, each in enumerate(list(self._given)[:-RECORDINGS]):
+                if sum(sizes[at:]) > MOST_WAITING_BYTES:
+                    each.forget()
+
+    def take_in_steps(self) -> None:
+        """Compare each batch that the job has used since the last call with what is known."""
+        for recording in [each for each in self._given if each.is_used]:
+            self._given.remove(recording)
+            if recording.is_kept and (self._unexplained or not self._explains(recording)):
+                self._unexplained.append(recording)
+            else:
+                recording.forget()
+
+    def _explains(self, recording: Recording) -> bool:
+        known = set[Any]().union(*(each.signatures for each in self.learned))
+        signatures = {check.signature for check in recording.checks}
+        if not self.learned or not known.issuperset(signatures):
+            return False
+        fitting = [each for each in self.learned if each.signatures & signatures] or self.learned
+        return any(each.explains(recording) for each in fitting)
+
+    def next_trial(self) -> Trial | None:
+        taken = (trials.take(self.was_cut) for trials in self._trials)
+        return next(filter(None, taken), None)
+
+    def scan(
+        self, most_batches: int | None, job: JobObjects, like: LoaderScan | None = None
+    ) -> None:
         """`like` lends its recipe to a loader that the job has not used."""
-        self.is_scanned, recordings = True, (like or self).used
-        self.recipe, left_out = learn(recordings) if recordings else (self.recipe, [])
-        collate = self.loader.collate_fn if self.loader.batch_sampler is not None else None
-        dataset = self.loader.dataset
-        checker = BatchChecker(dataset, collate, self.batch_size, self.recipe, self.is_stream)
-        self._describe(recordings, left_out)
-        share = None if self.is_stream else data_pass.Share(self.loader, self.batch_size)
+        self.shown, self._unexplained = like.shown if like else self._unexplained, []
+        learned, loader = learn(self.shown), self.loader
+        self.learned.append(learned)
+        self.coverage.add(learned, self.shown)
+        if loader is None or len(self.learned) > MOST_PASSES:
+            del self.learned[MOST_PASSES:-1]
+            if self.was_cut:
+                self._left_out.append("what later steps do with {}, which differs from the first")
+            return self.report()
+        checker = checker_for(loader, self.draws, learned.recipe, self.batch_size)
+        numbers = [
+            self._number(each.key, each.signature, field_check(each, self.shown, True))
+            for each in learned.recipe.checks
+        ]
+        for each in (check for check in learned.left_out if check.need.limit):
+            self._number(each.key, None, field_check(each, self.shown, exact=False))
+        rows: dict[int, BadSample] = {}
+        done = DataPass(loader, checker, self.draws, self._listener(numbers, rows))
+        self.status.running = True
         try:
-            self._pass(checker, share, most_batches)
-            self._explain(checker)
-            if share is not None and like is None:
-                self.trials = Trials(checker, share, self._flagged)
-                self.trials.waiting += self._confirmations(recordings)
-                self.trials.choose(self._unusual(recordings, left_out))
+            self.report()
+            done.run(most_batches, self.loaded, self.first_fields)
+            self._finish_pass(done, loader, numbers)
+            if self.is_listed:
+                self._explain(done, numbers, rows, job)
+            elif rows:
+                self.leave_out(
+                    f"{{}}, which the job built but did not get to use, and of which {len(rows):,} "
+                    "would fail the first loader's checks"
+                )
+            if like is None:
+                self._trials.append(Trials(done, rows))
+                if self.draws is not None:
+                    self._trials[-1].choose(unusual_values(learned, self.shown, done.extremes))
         finally:
             self.status.running = False
-            self.status.histograms = {
-                str(check): [(*span, count) for span, count in spans.items()]
-                for check, spans in self._histograms.items()
-            }
             self.report()
 
-    def report(self) -> None:
-        self._emit(self.status)
-        self.status = dataclasses.replace(self.status, bad=[], histograms={})
+    def _number(self, key: Any, signature: Any, check: FieldCheck) -> int:
+        """The place of a check in the report, which is the same in every pass."""
+        identity = key, signature, check.requirement
+        if identity not in self._numbers:
+            self._numbers[identity] = len(self.status.checks)
+            self.status.checks.append(check)
+        return self._numbers[identity]
 
-    def _describe(self, recordings: list[Recording], left_out: list[LearnedCheck]) -> None:
-        status, checks = self.status, self.recipe.checks
-        status.checks = [_field_check(check, recordings, exact=True) for check in checks]
-        with contextlib.suppress(Exception):  # the job's own code
-            if not self.is_stream and own_edges(fetch(self.loader.dataset, 0)):
-                edges = FieldCheck(('batch["edge_index"]',), "a graph", None, "its own nodes")
-                status.checks.append(edges)
-        status.checks += [
-            _field_check(c, recordings, exact=False) for c in left_out if c.need.limit
-        ]
-        reached = set(map(field_kind, fields_read(*self.recipe.checks)))
-        kinds = dict.fromkeys(field_kind(path) for each in recordings for path in each.fields)
-        status.unchecked_fields = [field_name(kind) for kind in kinds if kind not in reached]
+    def _listener(
+        self, numbers: list[int], rows: dict[int, BadSample]
+    ) -> Callable[[DataPass, BatchVerdict], None]:
+        """Takes in a pass's verdicts. `rows` gets its new bad samples, as the pass gave them."""
+        self._bar = ProgressBar(self.status.name or self.status.dataset, self.status.size)
+        reported_at = time.monotonic()
 
-    def _pass(self, checker: BatchChecker, share: data_pass.Share | None, most: int | None) -> None:
-        status, skipped = self.status, 0
-        if share is None:
-            verdicts, most = self._stream(checker), most or STREAM_BATCHES
-        else:
-            verdicts = data_pass.over_dataset(self.loader, checker, share)
-            status.size, status.is_share = share.size, share.is_split
-        total = len(share.batches) * self.batch_size if share else status.size
-        bar, reported_at = ProgressBar(status.name or status.dataset, total), 0.0
-        for batch, verdict in zip(share.batches if share else itertools.count(), verdicts):
-            if most is not None and status.checked >= most * self.batch_size:
-                status.limits.append(f"The pass stopped after {most:,} batches: see --max-batches.")
-                break
-            self._add(batch, verdict)
-            skipped += verdict.skipped
-            bar.show(self.status.checked, sum(self._bad.values()))
+        def take(done: DataPass, verdict: BatchVerdict) -> None:
+            nonlocal reported_at
+            if verdict.has_edges and len(numbers) == done.checker.edge_check:
+                numbers.append(self._number(None, None, _EDGES))
+            self.status.checked = max(self.status.checked, done.checked)
+            for row in verdict.bad:
+                number = None if row.check is None else numbers[row.check]
+                identity = row.sample, number, row.error, row.value if row.sample is None else None
+                if identity not in self._rows or (row.sample is None and verdict.count):
+                    self._rows.add(identity)
+                    rows[self._row_count] = row
+                    sample = row.sample if self._has_positions(done) else None
+                    self.add_rows([dataclasses.replace(row, sample=sample, check=number)])
+            self._bar.show(done.checked, len(rows))
             if time.monotonic() - reported_at > REPORT_SECONDS:
                 reported_at = time.monotonic()
                 self.report()
-                status = self.status
-        else:
-            status.size = status.size if share or status.limits else status.checked
-        bar.show(status.checked, sum(self._bad.values()), is_last=True)
-        if skipped:
-            status.limits.append(f"Some checks could not be applied to {skipped:,} samples.")
 
-    def _stream(self, checker: BatchChecker) -> Iterator[BatchVerdict]:
-        dataset = self.loader.dataset
-        has_positions = self.loader.num_workers < 2 and not hasattr(dataset, "__next__")
-        if hasattr(dataset, "__next__"):
-            self.status.limits.append(
-                "The stream cannot start again, so its start was not checked."
+        return take
+
+    def _has_positions(self, done: DataPass) -> bool:
+        """Several workers each read a stream of their own, and some streams do not start again."""
+        return self.draws is not None or (
+            self.loader.num_workers < 2 and not done.started_elsewhere
+        )
+
+    def add_rows(self, rows: list[BadSample]) -> None:
+        self.status.bad += rows if self.is_listed else []
+        self._row_count += len(rows)
+
+    def _finish_pass(self, done: DataPass, loader: Any, numbers: list[int]) -> None:
+        self._bar.show(done.checked, self._row_count, is_last=True)
+        self._left_out += done.left_out
+        if self.draws is None and not done.left_out:
+            self.status.size = done.checked
+        if done.started_elsewhere and data_state.digest(loader) not in self.states:
+            self._left_out.append(
+                "the stream of {} as the job reads it, which changes as it is read"
             )
-        try:
-            for verdict in data_pass.over_stream(self.loader, checker):
-                start = self.status.checked
-                verdict.bad = [self._in_stream(row, verdict, has_positions) for row in verdict.bad]
-                verdict.examples = {
-                    check: ([start + index for index in indices], samples)
-                    for check, (indices, samples) in verdict.examples.items()
-                }
-                yield verdict
-        except Exception as error:  # a generator that has raised is over
-            self.status.limits.append("The stream raised an error, and could be read no further.")
-            yield BatchVerdict(0, [BadSample(None, error=described(error))])
-
-    def _in_stream(self, row: BadSample, verdict: BatchVerdict, has_positions: bool) -> BadSample:
-        indices, samples = verdict.examples.get(-1 if row.check is None else row.check, ([], []))
-        source = None
-        if indices == [row.sample] and self._searches < MOST_STREAM_SEARCHES:
-            self._searches += 1
-            fingerprint = row_search.Fingerprint.of(samples[0], None, float(row.value or 0))
-            if line := fingerprint and row_search.in_files(fingerprint, self.loader.dataset):
-                source = SampleSource(
-                    (line.table,), line=line.row + 1, ids=id_columns(line.content)
-                )
-        position = None if row.sample is None else self.status.checked + row.sample
-        return dataclasses.replace(row, sample=position if has_positions else None, source=source)
-
-    def _add(self, batch: int, verdict: BatchVerdict) -> None:
-        self.status.checked += verdict.count
-        self.status.bad += verdict.bad
-        self._bad.update(row.check for row in verdict.bad)
-        self._flagged.update(row.sample for row in verdict.bad if row.sample is not None)
-        self._extremes.add(batch, verdict)
-        self._examples = verdict.examples | self._examples
-        for check, spans in verdict.histograms.items():
-            known = self._histograms.setdefault(check, collections.Counter())
-            known.update({s: n for s, n in spans.items() if s in known or len(known) < 200})
-
-    def _explain(self, checker: BatchChecker) -> None:
+        self.status.histograms = {
+            str(numbers[check]): [(*span, count) for span, count in spans.items()]
+            for check, spans in done.histograms.items()
+        }
         self.report()
-        status = self.status
-        for check in [c for c, _ in self._bad.most_common() if c in self._examples][:MOST_EXAMPLES]:
-            work = None
-            with contextlib.suppress(Exception):  # the job's own code
-                work = investigate_example(checker, check, *self._examples[check], self._note)
-            if work is not None:
-                counts = status.checked, status.size or 0, self._bad[check]
-                spans = self._histograms.get(check, collections.Counter())
-                finding = with_totals(work.finding(), self._extremes, check, spans, counts)
-                self._emit(ScanFinding(status.loader, check, finding))
 
-    def _confirmations(self, recordings: list[Recording]) -> list[Trial]:
-        """For the checks that a real step makes too, and that none has been seen to fail."""
-        failed = {c.key for r in recordings for c in r.checks if c.need.bad.any()}
-        return [
-            Trial(
-                self._examples[at][0][0],
-                self._examples[at][1][0],
-                None,
-                at,
-                not fields_read(check),
-            )
-            for at, check in enumerate(self.recipe.checks)
-            if at in self._examples and len(self._examples[at][0]) == 1
-            if check.need.low is not None and check.key not in failed
-        ][:MOST_EXAMPLES]
+    def _explain(
+        self, done: DataPass, numbers: list[int], rows: dict[int, BadSample], job: JobObjects
+    ) -> None:
+        counts = collections.Counter(row.check for row in rows.values())
+        kinds = sorted((k for k in done.examples if counts[k[0]]), key=lambda k: -counts[k[0]])
+        firsts = list({kind[0]: kind for kind in reversed(kinds)}.values())[::-1]
+        for kind in list(dict.fromkeys([*firsts, *kinds]))[:MOST_EXAMPLES]:
+            check, work = kind[0], None
+            with contextlib.suppress(Exception):  # the job's own code
+                work = investigate_example(
+                    done.checker, check, done.examples[kind], job, self._note
+                )
+            if work is not None:
+                totals = done.checked, self.status.size or 0, counts[check]
+                spans = done.histograms.get(check, collections.Counter())
+                finding = with_totals(work.finding(), done.extremes, check, spans, totals)
+                self._emit(ScanFinding(self.status.loader, numbers[check], finding))
+
+    def report(self) -> None:
+        status = self.status
+        status.unchecked_fields = self.coverage.unchecked_fields
+        name = status.name or f"loader {status.loader + 1}"
+        status.left_out = [each.format(name) for each in dict.fromkeys(self._gaps())]
+        self._emit(status)
+        self.status = dataclasses.replace(status, bad=[], histograms={})
+
+    def _gaps(self) -> list[str]:
+        """A batch that the job was really given has been checked by its own step."""
+        if self.status.running and not self._left_out:
+            return ["the rest of {}, as the scan was stopped"]
+        if not self.was_cut and not self.status.checked:
+            return self._left_out
+        if self._unexplained or not self.learned:
+            return [*self._left_out, "{}, which the job ended too soon to scan"]
+        return [*self._left_out, *(self.coverage.left_out() if self.was_cut else ())]
+
+    def leave_out(self, text: str) -> None:
+        """`text` has a {} for the loader's name."""
+        self._left_out.append(text)
 
     def judge_trials(self) -> None:
         """Once the job has had its chance to fail on them."""
-        for recording in self.tried:
-            check = recording.trial.confirms
-            if check is None or recording.failed:
-                continue
-            if self.recipe.checks[check].key[:-1] in recording.reached:
-                self.status.refuted.append(check)
-                op = self.recipe.checks[check].op
-                self.status.limits.append(
-                    f"{self._bad[check]:,} samples fail the replay of {op}, "
-                    f"but sample {recording.trial.index} passed the real step. None is listed."
-                )
-        if self.trials and any(trial.unusual for trial in self.trials.waiting):
-            self.status.limits.append("Its unusual samples could not be tried on a real step.")
-        if self.trials and any(trial.confirms is not None for trial in self.trials.waiting):
-            self.status.limits.append("What the replay found was not all confirmed on a real step.")
-        if self.is_scanned:
-            self.report()
 
-    def _unusual(self, recordings: list[Recording], left_out: list[LearnedCheck]) -> Iterator[Any]:
-        """Of the fields that no recipe follows all the way."""
-        lost = {field_kind(path) for each in left_out if each.need.limit for path in each.fields}
-        followed = set(map(field_kind, fields_read(*self.recipe.checks))) - lost
-        measured = {field_kind(path) for each in self.recipe.checks for path in each.fields} - lost
-        passed = [r for r in recordings if not r.failed]
-        for kind in self._extremes.values.keys() - followed:
-            tensors = [t for r in passed for p, t in r.fields.items() if field_kind(p) == kind]
-            tensors = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
-            usual = set[int]().union(*map(notable_values, tensors))
-            width = max((tensor.size(-1) for tensor in tensors if tensor.dim() > 1), default=0)
-            unusual = self._extremes.beyond(kind, usual, width)
-            yield from (each for each in unusual if not (each.is_width and kind in measured))
+        def reached_later(recording: Recording, place: Any) -> bool:
+            return any(
+                place in each.reached for each in self._tried[self._tried.index(recording) :]
+            )
 
-
-def _field_check(check: LearnedCheck, recordings: list[Recording], exact: bool) -> FieldCheck:
-    read = fields_read(check) if exact else check.fields
-    fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
-    limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
-    needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
-    return FieldCheck(fields, check.op, check.site.user_frame, needs, exact, exact and not read)
+        status = self.status
+        status.cleared = sorted(n for each in self._trials for n in each.cleared(reached_later))
+        if status.cleared:
+            status.limits.append(
+                f"{len(status.cleared):,} samples fail the replay, but are not listed: the job's "
+                "own step skipped or passed each of their kind that was tried."
+            )
+        waiting = [trial for each in self._trials for trial in each.waiting]
+        if any(trial.unusual for trial in waiting):
+            status.limits.append("Its unusual samples could not be tried on a real step.")
+        if any(trial.kind for trial in waiting):
+            status.limits.append("What the replay found was not all confirmed on a real step.")
+        self.report()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +13,16 @@ from .. import torch_compat
 from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..context.stack import job_stack
+from ..data import fetcher
 from ..field_ranges import field_name
 from ..investigation import investigate
 from ..policies import RaisePolicy
+from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..provenance import datasets
 from ..provenance.lookup import JobHistory
-from ..sources.sample_reads import read_again, source_to_list
+from ..sources.sample_reads import source_to_list
 from ..tensors import first_true, number
 from .step_recorder import Recording, StepRecorder
 
@@ -58,7 +61,9 @@ class RealStepPolicy:
             recording.failed = True
             return
         trial = recording.trial if recording else None
-        check = _add_trials_failure(recording, violation) if recording and trial else -1
+        check, source = (
+            _add_trials_failure(recording, violation) if recording and trial else (-1, None)
+        )
         if recording is not None:
             recording.failed = True
         place = (site.user_frame, violation.call.name, trial is None)
@@ -69,17 +74,24 @@ class RealStepPolicy:
         self._places.add(place)
         finding = investigate(violation, self._history, self._note, None).finding()
         if recording and trial:
-            dataset = recording.owner.loader.dataset
-            found = datasets.with_sample(finding.pinpoint, dataset, trial.index)
-            found = dataclasses.replace(found, source=read_again(dataset, trial.index, need.family))
-            finding = dataclasses.replace(finding, pinpoint=found)
+            found = datasets.with_sample(
+                finding.pinpoint, recording.owner.parts.dataset, trial.index
+            )
+            finding = dataclasses.replace(
+                finding, pinpoint=dataclasses.replace(found, source=source)
+            )
         self._emit(
             ScanFinding(recording.owner.status.loader if recording else None, check, finding)
         )
 
 
-def _add_trials_failure(recording: Recording, violation: Violation) -> int:
-    """Lists the sample that was tried, and the others with its value. Gives the check's number."""
+def _add_trials_failure(
+    recording: Recording, violation: Violation
+) -> tuple[int, SampleSource | None]:
+    """Lists the sample that was tried, and the others with its value.
+
+    Gives the check's number, and the source of the sample that was tried.
+    """
     scan, trial, need = recording.owner, recording.trial, violation.requirement
     frame, op, checks = violation.site.user_frame, violation.call.name, scan.status.checks
     alike = (
@@ -89,9 +101,20 @@ def _add_trials_failure(recording: Recording, violation: Violation) -> int:
     if position == len(checks):
         checks.append(FieldCheck((field_name(trial.unusual.path),), op, frame, need.needs, False))
     value = None if need.total is not None else number(need.tensor[first_true(need.bad)].item())
-    others = [] if trial.unusual.is_width else [i for i, _ in scan.trials.holders(trial.unusual)]
-    for index in (trial.index, *others):
-        source = source_to_list(scan.loader.dataset, index, need.family)
-        scan.status.bad.append(BadSample(index, position, value, 1, None, index in others, source))
+    trials, dataset = trial.trials, scan.parts.dataset
+
+    def listed() -> list[BadSample]:
+        others = [] if trial.unusual.is_width else list(trials.holders(trial.unusual))
+        return [
+            BadSample(
+                i, position, value, 1, None, i in others, source_to_list(dataset, i, need.family)
+            )
+            for i in (trial.index, *others)
+        ]
+
+    rows = [BadSample(trial.index, position, value, 1)]
+    with contextlib.suppress(fetcher.CannotFetch):
+        rows = fetcher.run(listed, needs_this_process=trials.needs_this_process)
+    scan.add_rows(rows)
     scan.report()
-    return int(position)
+    return int(position), rows[0].source

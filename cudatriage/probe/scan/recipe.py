@@ -23,6 +23,7 @@ from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
+from ..field_ranges import field_kind
 from ..provenance.op_log import OpSite
 from ..tensors import Path
 from ..torch_compat import Op
@@ -39,6 +40,8 @@ class Memory:
     batch: Any = None  # the recording whose fields it comes from, if any
     fields: frozenset[Path] = frozenset()
     last_write: Step | None = None
+    # The fields whose own values it holds, each with its recording, even if weights chose them.
+    carried: frozenset[tuple[Any, Path]] = frozenset()
     is_opaque: bool = False  # it depends on weights or on chance, so it cannot be replayed
 
 
@@ -85,6 +88,14 @@ class LearnedCheck:
     limit: Size | None = None
     needs: list[Step] = field(default_factory=list)
     is_soft: bool = False  # a NaN here may be masked further on
+    carried: frozenset[Path] = frozenset()
+    is_from_python: bool = False  # no recorded op leads to it from a batch or from weights
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Tells a check that the scan knows from a new one: its place, and the fields it gets."""
+        place = None if self.need.low is None else self.key[:-1]
+        return place, frozenset(map(field_kind, self.fields if self.node else self.carried))
 
     def applied_to(self, tensor: Tensor, limit: int | None) -> Requirement:
         need = self.need

@@ -6,18 +6,20 @@ import atexit
 import contextlib
 import dis
 import functools
+import inspect
 import itertools
 import os
 import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from .. import torch_compat
 from ..call_site import read_call_site
@@ -25,33 +27,51 @@ from ..checks.checker import Policy, call_checked
 from ..checks.op_rules import BACKWARD_CHECKS
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
-from ..context.job_objects import JobObjects
+from ..context.job_objects import JobObjects, attributes
 from ..context.stack import LiveFrames, failed_stack, is_user, job_stack, may_catch_index_error
+from ..data import fetcher
+from ..field_ranges import field_kind, is_integer
 from ..hooks import events
 from ..hooks.file_reads import hook_opens
 from ..installation import Update, installation
-from ..libraries.transformers_models import build_eval_loaders
+from ..libraries.training_loops import build_eval_loaders, end_training
 from ..notes import Notes
 from ..protocol.rank import rank_and_world_size
-from ..protocol.records import Caution, Halt, Record
+from ..protocol.records import Caution, Halt, LeftOut, Record
 from ..protocol.scan_results import BadSample
 from ..protocol.settings import Settings
 from ..provenance.datasets import size_of
-from ..sources.loader_names import loader_name
+from ..sources.loader_names import TRAINERS_LOADER, loader_name
 from ..sources.sample_reads import note_opened
-from ..thread_state import state
+from ..thread_state import in_loader, state
+from . import data_state
 from .batch_check import described
+from .draws import Draws, draws_of
 from .loader_scan import RECORDINGS, LoaderScan
 from .real_steps import RealStepPolicy
 from .slices import without_slice_mode
-from .step_recorder import StepRecorder
+from .step_recorder import MOST_IN_USE, Recording, StepRecorder
 from .token_files import TokenFiles, TokenUse
+from .trials import Trial
 
-MOST_LOADERS = 12
+NEW_LOADERS = 12  # after so many, a further one is no reason to give the job more time
+MOST_BUILT, MOST_LOOKS = 32, 3  # loaders that are held for a later scan
 MOST_UNUSED_BATCHES = 200  # as in a loop that only adds up a mean
 MOST_FAILED_BATCHES = 100
-IDLE_SECONDS, IDLE_EVENTS = 8.0, 8  # with nothing new for both, the job has no more to show
+IDLE_EVENTS = 8  # steps or batches, so that a few slow ones do not count as idle
 NOT_USED_YET = "The job had not used this yet, so it was checked as {} is. That may not apply."
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One pass of the job's own over a loader."""
+
+    scan: LoaderScan
+    first_step: int
+    recordings: list[Recording] = field(default_factory=list)  # the latest few
+    given: int = 0
+    is_over: bool = False
+    has_ended: bool = False  # and was not just left
 
 
 class ScanSession:
@@ -65,25 +85,28 @@ class ScanSession:
         self._settings, self._emit, self._on_step, self._halt = settings, emit, on_step, halt
         self._history, self._note = installation.history, Notes(emit)
         self._read_site = functools.partial(read_call_site, self._history, self._note)
-        self._recorder = StepRecorder(self._read_site)
+        self._recorder = StepRecorder(self._read_site, self._failed)
         self._policy = RealStepPolicy(self._recorder, self._history, emit, self._note)
         self._token_files = TokenFiles(emit, self._note)
         self._numbers = itertools.count()
-        self._scans: dict[Any, LoaderScan] = {}  # by dataset
-        self._built: dict[Any, Any] = {}  # the loaders, used or not
-        self._passes: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-        self._ended: set[LoaderScan] = set()
+        self._scans: list[LoaderScan] = []
+        self._built: list[Any] = []  # the loaders that the job has not used yet
+        self._evaluated: list[Any] | None = None  # those of them that Trainer is going to use
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
+        self._failures: set[str] = set()
         self._idle_since, self._idle_events = time.monotonic(), 0
-        self._is_over = False
+        self._is_over = self._is_winding_up = False
 
     def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool]) -> None:
         installation.uses_window = False
+        fetcher.process.is_expendable = fetcher.process.writes_are_undone = True
         installation.start_run(self._policy_for, self._note, host_is_device)
         for check in BACKWARD_CHECKS:
             installation.add_check(check)
         hook_opens()
         events.file_opened.subscribe(note_opened)
-        events.batch_delivered.subscribe(self._note_batch_size)
+        events.batch_delivered.subscribe(self._note_loaded)
         call_checked.subscribe(self._checked)
         installation.weights_updated.subscribe(self._stepped)
         self._hook_loaders()
@@ -98,7 +121,7 @@ class ScanSession:
         if recording is not None:
             recording.failed = True
         if recording and trial and trial.unusual:
-            recording.owner.status.bad.append(BadSample(trial.index, error=described(error)))
+            recording.owner.add_rows([BadSample(trial.index, error=described(error))])
         self._scan_what_is_left(JobObjects.of(stack, []))
         if trial:  # the error is our doing, and no fault in the scan
             self._emit(Halt("scanned"))
@@ -114,20 +137,19 @@ class ScanSession:
         @functools.wraps(build)
         def noting_build(loader: Any, *args: Any, **kwargs: Any) -> None:
             build(loader, *args, **kwargs)
-            if not state.ours and len(self._built) < MOST_LOADERS:
-                self._built[_identity(loader.dataset)] = loader
+            if not (state.ours or in_loader()):
+                self._built = [*self._built[1 - MOST_BUILT :], loader]
 
         @functools.wraps(begin)
         def noting_begin(batches: Any, loader: Any) -> None:
             begin(batches, loader)
-            if not state.ours:
-                self._passes[batches] = [loader, 0]
+            self._begin(batches, loader)
 
         @functools.wraps(reset)
-        def noting_reset(batches: Any, *args: Any, **kwargs: Any) -> None:
-            reset(batches, *args, **kwargs)
-            if batches in self._passes:
-                self._passes[batches][1] = 0
+        def noting_reset(batches: Any, loader: Any, first_iter: bool = False) -> None:
+            reset(batches, loader, first_iter)
+            if not first_iter:  # its workers persist
+                self._begin(batches, loader)
 
         @functools.wraps(next_batch)
         def steering_next(batches: Any) -> Any:
@@ -139,59 +161,141 @@ class ScanSession:
         iterator.__init__, iterator.__next__ = noting_begin, steering_next
         setattr(*torch_compat.RESET_LOADER, noting_reset)
 
-    def _next(self, batches: Any, next_batch: Callable[[Any], Any], caller: FrameType) -> Any:
-        loader, given = self._passes[batches]
-        scan = self._scan_of(loader)
-        is_enough = len(scan.used) >= RECORDINGS or (given >= MOST_UNUSED_BATCHES and not scan.used)
-        for each in list(self._scans.values()):
-            if is_enough if each is scan else len(each.used) > 1:
-                self._scan(each)
-        # Ranks must take the same number of steps, so only a lone process makes trials.
-        is_alone = (rank_and_world_size()[1] or 1) == 1
-        if scan.trials and is_alone and (trial := scan.trials.take(scan.was_cut)):
-            with self._working():
-                data = scan.trials.batch_of(trial)
-                scan.tried.append(self._recorder.follow(data, scan, is_kept=False, trial=trial))
-                return data
-        self._stop_if_idle()
-        if scan.is_scanned and given > 1 and _can_be_cut(batches, scan, caller):
-            scan.was_cut = True
-            raise StopIteration
-        try:
-            data = _first_that_loads(functools.partial(next_batch, batches))
-        except StopIteration:
-            self._ended.add(scan)
-            self._scan_ended()
-            raise
-        self._passes[batches][1] += 1
-        is_kept = not scan.is_scanned and len(scan.recordings) < 2 * RECORDINGS
-        with _as_loader():
-            recording = self._recorder.follow(data, scan, is_kept)
-        scan.recordings += [recording] * is_kept
-        return data
+    def _begin(self, batches: Any, loader: Any) -> None:
+        if state.ours or in_loader() or self._is_over:
+            return
+        if batches in self._passes:
+            self._passes.pop(batches).is_over = True
+        self._catch_up()
+        with self._working():
+            scan = self._scan_of(loader)
+            self._passes[batches] = self._recent[scan] = _Pass(scan, self._history.training.steps)
+            weakref.finalize(batches, self._dropped, self._passes[batches])
+            # A framework builds a loader of its own in place of the one that it was given.
+            self._built = [each for each in self._built if not _is_twin(each, loader)]
 
     def _scan_of(self, loader: Any) -> LoaderScan:
-        key = _identity(loader.dataset)
-        if key not in self._scans:
-            if len(self._scans) == MOST_LOADERS:
-                self._emit(
-                    Caution(
-                        f"The job has more than {MOST_LOADERS} loaders. The rest were not scanned."
-                    )
-                )
-                self._stop()
-            self._scans[key] = LoaderScan(next(self._numbers), loader, self._emit, self._note)
-            job = JobObjects.of(job_stack(), [])
-            self._scans[key].status.name = loader_name(loader.dataset, job)
+        """A known scan serves where the data, its collating and the samples drawn are the same."""
+        digest = data_state.digest(loader, self._note_copied)
+        draws = None if isinstance(loader.dataset, IterableDataset) else draws_of(loader)
+        alike = [each for each in self._scans if each.parts.dataset is loader.dataset]
+        alike += [each for each in self._scans if _has_fingerprint(loader.dataset)]
+        for scan in alike:
+            if digest in scan.states and (scan.draws is draws or _covers(scan.draws, draws)):
+                scan.hold(loader)
+                return scan
+        scan = LoaderScan(next(self._numbers), loader, draws, self._emit, self._note)
+        job = JobObjects.of(job_stack(), [])
+        scan.states.add(digest)
+        scan.status.name = name = loader_name(loader.dataset, job, loader)
+        earlier = sum(each.loader is loader for each in alike)
+        scan.status.name = f"{name or 'a loader'}, filling {earlier + 1}" if earlier else name
+        for each in self._scans[-NEW_LOADERS:]:
+            each.parts.let_go_if_dropped()
+        self._scans.append(scan)
+        if len(self._scans) <= NEW_LOADERS and not earlier:
             self._idle_since, self._idle_events = time.monotonic(), 0
-        return self._scans[key]
+        if name == TRAINERS_LOADER and self._evaluated is None:
+            self._evaluated = build_eval_loaders(job)
+            self._built += self._evaluated
+        return scan
 
-    def _note_batch_size(self, delivery: events.Delivery) -> None:
-        """A batch sampler of the job's own need not tell it."""
-        loader = self._passes.get(delivery.iterator, [None])[0]
-        if loader is not None and loader.batch_sampler is not None and delivery.indices:
-            scan = self._scan_of(loader)
-            scan.batch_size = scan.batch_size if scan.recordings else len(delivery.indices)
+    def _note_copied(self, tensor: Tensor) -> None:
+        for recording, path in self._recorder.carried_by(tensor) if is_integer(tensor) else ():
+            recording.owner.coverage.copied.add(field_kind(path))
+
+    def _next(self, batches: Any, next_batch: Callable[[Any], Any], caller: FrameType) -> Any:
+        this = self._passes[batches]
+        scan = this.scan
+        for recording in this.recordings if is_user(caller) and not _calls_next(caller) else ():
+            recording.is_done_with = not caller.f_code.co_flags & inspect.CO_GENERATOR
+        self._catch_up()
+        # Ranks must take the same number of steps, so only a lone process makes trials.
+        is_alone = (rank_and_world_size()[1] or 1) == 1
+        if is_alone and (trial := scan.next_trial()):
+            with self._working():
+                trial.recording = Recording(scan, {}, trial, failed=True)  # unless it can be made
+                data = trial.trials.batch_of(trial)
+                if data is not None:
+                    trial.recording = self._follow(this, data, trial)
+                    return data
+        self._stop_if_idle()
+        if self._has_had_enough(this, is_alone) and _can_be_cut(batches, scan, caller):
+            scan.was_cut = True
+            if not scan.learned:
+                self._scan(scan)
+            self._end(this)
+            raise StopIteration
+        try:
+            data = _first_that_loads(functools.partial(next_batch, batches), scan)
+        except StopIteration:
+            self._end(this)
+            raise
+        this.given += 1
+        with self._working(is_pass=False):
+            self._follow(this, data, None)
+        return data
+
+    def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:
+        recording = self._recorder.follow(data, this.scan, is_kept=trial is None, trial=trial)
+        this.scan.add_recording(recording)
+        this.recordings = [*this.recordings[1 - MOST_IN_USE :], recording]
+        return recording
+
+    def _has_had_enough(self, this: _Pass, is_alone: bool) -> bool:
+        """Every rank gives the same answer, whatever its own data has shown."""
+        used = sum(each.is_used for each in this.recordings)
+        if this.given >= MOST_UNUSED_BATCHES and not used:
+            return True
+        if not is_alone:
+            return used >= RECORDINGS
+        if this.recordings and this.recordings[-1].trial and not this.recordings[-1].failed:
+            return False  # the batch after a trial shows that the job has gone past it
+        return bool(this.scan.shown) and not this.scan.new_steps and this.given > 1
+
+    def _end(self, this: _Pass) -> None:
+        """What the job's own loading did to the dataset, such as fill a cache, is no refilling."""
+        this.is_over = this.has_ended = True
+        self._recorder.latest = None
+        with self._working(is_pass=False):
+            if this.scan.loader is not None and this.scan.draws is not None:
+                this.scan.states.add(data_state.digest(this.scan.loader))
+        self._catch_up()
+        this.scan.report()
+
+    def _dropped(self, this: _Pass) -> None:
+        this.is_over = True
+        if self._recorder.latest in this.recordings:
+            self._recorder.latest = None
+        is_current = self._recent.get(this.scan) is this
+        if is_current and not (this.scan.new_steps or any(r.is_used for r in this.recordings)):
+            this.scan.let_go()
+
+    def _catch_up(self, is_last: bool = False) -> None:
+        """Scan each loader whose steps have shown enough, or all that they are going to."""
+        for scan, this in list(self._recent.items()):
+            with self._working(is_pass=False):
+                scan.take_in_steps()
+            # One look at a first batch is usually followed by a real pass, which teaches more.
+            was_a_look = scan.new_steps == 1 and not (this.has_ended or is_last)
+            if was_a_look and len(self._recent) <= MOST_LOOKS:
+                continue
+            has_error = scan.has_failing_batch and not scan.learned
+            if scan.new_steps >= RECORDINGS or (this.is_over and (scan.new_steps or has_error)):
+                self._scan(scan)
+            if this.is_over:
+                scan.let_go()
+                # A framework that reads ahead has yet to use the last batches.
+                is_spent = all(each.is_used or each.is_done_with for each in this.recordings)
+                if is_spent or scan.loader is None:
+                    self._recent.pop(scan, None)
+
+    def _note_loaded(self, delivery: events.Delivery) -> None:
+        this = self._passes.get(delivery.iterator)
+        if this is not None and this.scan.draws is not None and not this.scan.loaded:
+            is_list = torch_compat.loader_parts(delivery.iterator)[2] or this.scan.draws.gives_lists
+            keys = delivery.indices if is_list else [delivery.indices]
+            this.scan.loaded = [] if delivery.indices is None else list(keys)[:2]
 
     def _checked(self, checked: tuple[Call, list[Requirement]]) -> None:
         call, needs = checked
@@ -206,61 +310,83 @@ class ScanSession:
 
     def _stepped(self, update: Update) -> None:
         self._on_step(self._history.training.steps)
-        self._scan_ended()
+        latest = self._recorder.latest
+        this = self._recent.get(latest.owner) if latest else None
+        if latest and this and not any(each.is_used for each in this.recordings):
+            self._stepped_unseen(this, latest)
+        self._catch_up_between_passes()
         self._stop_if_idle()
 
-    def _scan_ended(self) -> None:
-        for scan in [scan for scan in self._ended if scan.used]:
-            self._scan(scan)
+    def _stepped_unseen(self, this: _Pass, latest: Recording) -> None:
+        """The job trains on a loader's batches, and no recorded op has met one."""
+        if this.given > RECORDINGS and self._history.training.steps >= this.first_step + RECORDINGS:
+            for recording in this.recordings:
+                recording.is_used = True
+            this.scan.leave_out(
+                "{}, whose batches reach the model in a way that cannot be followed"
+            )
 
-    def _scan(self, scan: LoaderScan, like: LoaderScan | None = None) -> None:
-        if not scan.is_scanned and not self._is_over:
+    def _catch_up_between_passes(self) -> None:
+        """Within a pass, the batch's work may go on after its step."""
+        if all(this.is_over for this in self._recent.values()):
+            self._catch_up()
+
+    def _scan(
+        self, scan: LoaderScan, like: LoaderScan | None = None, job: JobObjects | None = None
+    ) -> None:
+        if not self._is_over:
             with self._working():
-                scan.scan(self._settings.max_batches, like)
+                scan.scan(self._settings.max_batches, job or JobObjects.of(job_stack(), []), like)
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, is_pass: bool = True) -> Iterator[None]:
+        """The time that this takes is not the job's, so it does not count as idle."""
+        began = time.monotonic()
         try:
-            without_recorder = torch_compat.without_dispatch_modes
-            with _as_loader(), torch.no_grad(), without_recorder(), without_slice_mode():
+            with contextlib.ExitStack() as stack:
+                for context in (_as_loader, torch.no_grad, torch_compat.without_dispatch_modes):
+                    stack.enter_context(context())
+                if is_pass:
+                    stack.enter_context(without_slice_mode())
                 yield
         except KeyboardInterrupt:
             self._is_over = True
             raise
         except Exception as error:
+            self._failed(error)
+        self._idle_since = min(self._idle_since + time.monotonic() - began, time.monotonic())
+
+    def _failed(self, error: Exception) -> None:
+        if type(error).__name__ not in self._failures:
+            self._failures.add(type(error).__name__)
             self._emit(Caution(f"A part of the scan failed, so it covers less: {error!r}"))
-        self._idle_since, self._idle_events = time.monotonic(), 0
+            self._emit(LeftOut("whatever the part of it that failed would have checked"))
 
     def _stop_if_idle(self) -> None:
         self._idle_events += 1
-        is_learning = any(s.used and not s.is_scanned for s in self._scans.values())
-        is_idle = time.monotonic() - self._idle_since > IDLE_SECONDS and not is_learning
-        has_stepped = self._history.training.steps or any(s.used for s in self._scans.values())
-        if is_idle and has_stepped and self._idle_events > IDLE_EVENTS:
-            self._stop()
-
-    def _stop(self) -> None:
-        self._scan_what_is_left(JobObjects.of(job_stack(), []))
-        self._halt()
+        is_idle = time.monotonic() - self._idle_since > self._settings.max_idle
+        has_stepped = self._history.training.steps or any(scan.shown for scan in self._scans)
+        is_learning = any(scan.new_steps and not scan.learned for scan in self._recent)
+        if is_idle and has_stepped and not is_learning and self._idle_events > IDLE_EVENTS:
+            job = JobObjects.of(job_stack(), [])
+            if self._is_winding_up or not end_training(job):
+                self._scan_what_is_left(job)
+                self._halt()
+            self._emit(LeftOut("the job's later epochs, which it skipped (see --max-idle)"))
+            self._is_winding_up = True
+            self._idle_since, self._idle_events = time.monotonic(), 0
 
     def _scan_what_is_left(self, stopped: JobObjects | None = None) -> None:
         """A job that was `stopped` may have loaders that it would have gone on to use."""
-        evaluated = build_eval_loaders(stopped) if stopped else []
-        for scan in list(self._scans.values()):
-            self._scan(scan)
-        model = next((scan for scan in self._scans.values() if scan.used), None)
-        for key, loader in list(self._built.items()) if stopped else ():
-            if key not in self._scans and model is not None:
-                self._scans[key] = scan = LoaderScan(
-                    next(self._numbers), loader, self._emit, self._note
-                )
-                is_trainers = any(each.dataset is loader.dataset for each in evaluated)
-                named = stopped.name_of(loader) if stopped else None
-                scan.status.name = "Trainer's eval_dataset" if is_trainers else named
-                scan.status.limits.append(
-                    NOT_USED_YET.format(model.status.name or "the first loader")
-                )
-                self._scan(scan, like=model)
+        if self._is_over:
+            return
+        self._recent = {scan: _Pass(scan, 0, is_over=True) for scan in self._scans}
+        self._catch_up(is_last=True)
+        model = next((scan for scan in self._scans if scan.shown), None)
+        if model is not None and (stopped or any(scan.was_cut for scan in self._scans)):
+            for loader in self._built:
+                with self._working():
+                    self._scan_unused(loader, model, stopped)
         known = dict(self._token_files.scanned)
         for file in list(self._history.mapped_files.values()) if not self._is_over else ():
             like = next((other for other in known if other.dtype == file.dtype), None)
@@ -268,9 +394,21 @@ class ScanSession:
                 with self._working():
                     limits = [NOT_USED_YET.format(os.path.basename(like.path))]
                     self._token_files.scan(next(self._numbers), file, known[like], limits)
-        for scan in list(self._scans.values()) if not self._is_over else ():
+        for scan in self._scans if not self._is_over else ():
             scan.judge_trials()
         self._is_over = True
+
+    def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:
+        """A job that has finished may have been kept from it by our cutting, or never use it."""
+        known, is_trainers = len(self._scans), any(loader is each for each in self._evaluated or ())
+        scan = self._scan_of(loader)
+        if len(self._scans) == known:
+            return
+        named = (stopped or JobObjects(dict(vars(sys.modules["__main__"])))).name_of(loader)
+        scan.status.name = "Trainer's eval_dataset" if is_trainers else named
+        scan.status.limits.append(NOT_USED_YET.format(model.status.name or "the first loader"))
+        scan.is_listed = bool(stopped) or is_trainers
+        self._scan(scan, model, stopped)
 
 
 @contextlib.contextmanager
@@ -283,12 +421,30 @@ def _as_loader() -> Iterator[None]:
         state.ours, state.loading = before
 
 
-def _identity(dataset: Any) -> Any:
+def _has_fingerprint(dataset: Any) -> bool:
     """Trainer makes a new copy of its Hugging Face dataset for each evaluation."""
-    return getattr(dataset, "_fingerprint", None) or id(dataset)
+    return "_fingerprint" in attributes(dataset)
 
 
-def _first_that_loads(next_batch: Callable[[], Any]) -> Any:
+def _covers(known: Draws | None, draws: Draws | None) -> bool:
+    return known is not None and draws is not None and known.covers(draws)
+
+
+def _is_twin(built: Any, used: Any) -> bool:
+    """Whether it is that loader, or the one that a framework made that loader from."""
+    if built is used or built.dataset is not used.dataset:
+        return built is used
+    is_ordinary = type(built.sampler) in (RandomSampler, SequentialSampler)
+    return built.collate_fn is used.collate_fn and is_ordinary and _samples(built) == _samples(used)
+
+
+def _samples(loader: Any) -> int | None:
+    with contextlib.suppress(TypeError):  # a stream
+        return size_of(loader.sampler)
+    return None
+
+
+def _first_that_loads(next_batch: Callable[[], Any], scan: LoaderScan) -> Any:
     """The pass lists a sample that raises, so the job is spared it."""
     for _ in range(MOST_FAILED_BATCHES):
         try:
@@ -296,12 +452,16 @@ def _first_that_loads(next_batch: Callable[[], Any]) -> Any:
         except StopIteration:
             raise
         except Exception:
-            continue
+            scan.has_failing_batch = True
     return next_batch()
 
 
 def _can_be_cut(batches: Any, scan: LoaderScan, caller: FrameType) -> bool:
     """A job that calls `next` itself, or whose sampler has no end, may not expect one."""
-    if not scan.is_stream and size_of(torch_compat.index_sampler(batches)) is None:
+    if scan.draws is not None and size_of(torch_compat.loader_sampler(batches)) is None:
         return False
-    return not (is_user(caller) and "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]])
+    return not (is_user(caller) and _calls_next(caller))
+
+
+def _calls_next(caller: FrameType) -> bool:
+    return "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -24,7 +25,7 @@ from ..hooks.every_op import EveryOpMode
 from ..hooks.ops import tensors_in
 from ..provenance.op_traits import traits
 from ..provenance.tracer import site_here
-from ..tensors import is_dense, leaves, on_host
+from ..tensors import Path, is_dense, leaves, on_host
 from ..thread_state import state
 from ..torch_compat import Op
 from .recipe import (
@@ -43,6 +44,7 @@ from .slices import EverySliceMode
 
 LARGEST_CONSTANT = 2**22  # elements
 MOST_CHECKS = 2000  # in one step
+MOST_IN_USE = 64  # batches; Trainer reads a whole accumulation window ahead
 _TAKES_SIZES = re.compile(
     r"(?:unsafe_)?view|reshape|expand|slice|narrow|arange|repeat|(?:new_)?(?:zeros|ones|full|empty)"
 )
@@ -63,19 +65,28 @@ class Recording:
     checks: list[LearnedCheck] = field(default_factory=list)
     sizes: dict[int, Size] = field(default_factory=dict)
     reached: set[Any] = field(default_factory=set)  # the places of the checks that it met
-    is_kept: bool = True  # False once enough have been recorded
+    is_kept: bool = True  # False for a trial, and for a batch of which nothing more is learned
     is_used: bool = False  # it has reached the weights or a check
+    is_done_with: bool = False  # the job's own loop has gone past it
     handles_nan: bool = False
     failed: bool = False
 
+    def forget(self) -> None:
+        """Let go of its copies, once nothing more is to be learned from them."""
+        self.fields, self.checks, self.is_kept = {}, [], False
+
 
 class StepRecorder:
-    def __init__(self, read_site: Callable[[LiveFrames, Requirement, Any, bool], CallSite]) -> None:
-        self._read_site = read_site
+    def __init__(
+        self,
+        read_site: Callable[[LiveFrames, Requirement, Any, bool], CallSite],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._read_site, self._on_failure = read_site, on_failure
+        self.latest: Recording | None = None  # of a pass that is still going on
         self._nodes: Any = WeakIdKeyDictionary()
         self._serials = itertools.count()
-        self._sites: dict[tuple[Any, ...], CallSite] = {}
-        self._studied: list[Recording] = []  # the kept ones and the trials
+        self._studied: collections.deque[Recording] = collections.deque(maxlen=MOST_IN_USE)
         self._is_on = False
 
     def follow(self, data: Any, owner: Any, is_kept: bool, trial: Any = None) -> Recording:
@@ -88,10 +99,11 @@ class StepRecorder:
                 contextlib.ExitStack().enter_context(mode)  # until the process ends
         tensors = dict(leaves(data))
         copies = {path: on_host(t).clone() for path, t in tensors.items()} if is_kept else {}
-        recording = Recording(owner, copies, trial, is_kept=is_kept)
-        self._studied += [recording] * (is_kept or trial is not None)
+        self.latest = recording = Recording(owner, copies, trial, is_kept=is_kept)
+        self._studied.append(recording)
         for path, tensor in tensors.items():
-            self._nodes[tensor] = node = Node(Memory(recording, frozenset([path])), path)
+            memory = Memory(recording, frozenset([path]), carried=frozenset([(recording, path)]))
+            self._nodes[tensor] = node = Node(memory, path)
             _note_sizes(node, tensor)
         return recording
 
@@ -105,6 +117,10 @@ class StepRecorder:
                 return held.pop()  # type: ignore[no-any-return]
         return None
 
+    def carried_by(self, tensor: Tensor) -> frozenset[tuple[Recording, Path]]:
+        node = self._nodes.get(tensor)
+        return node.memory.carried if node else frozenset()
+
     def node_of(self, tensor: Tensor) -> Node:
         if tensor not in self._nodes:
             is_weight = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
@@ -116,7 +132,8 @@ class StepRecorder:
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = list(tensors_in(args, kwargs))
-        with _as_ours():
+        nodes, step = list[Node](), None
+        with self._guarded():
             nodes = [self.node_of(tensor) for tensor in tensors]
             batches = {node.memory.batch for node in nodes} - {None}
             batch = next(iter(batches)) if len(batches) == 1 else None
@@ -126,9 +143,21 @@ class StepRecorder:
             is_opaque |= len(batches) > 1 or traits(op).random or not traits(op).rerunnable
             step = None if is_opaque else self._step(op, args, kwargs, nodes, batch)
         result = op(*args, **kwargs)
-        with _as_ours():
+        with self._guarded():
             self._add_outputs(op, step, dict(zip(tensors, nodes)), result)
         return result
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """The recorder's own ops are not recorded, and its own errors never reach the job."""
+        state.ours = True
+        try:
+            with torch_compat.without_torch_function():
+                yield
+        except Exception as error:
+            self._on_failure(error)
+        finally:
+            state.ours = False
 
     def _step(self, op: Op, args: Any, kwargs: Any, nodes: list[Node], batch: Any) -> Step:
         name, sizes = traits(op).name, list[Size]()
@@ -180,12 +209,13 @@ class StepRecorder:
             memory = shared or Memory()
             if shared is None or traits(op).written:
                 memory.batch, memory.fields = batch, fields
-                memory.is_opaque |= step is None
+                memory.is_opaque |= step is None or not is_dense(output)
+                memory.carried = _carried(output, given)
                 memory.last_write = step if shared else None
             if not any(output is tensor for tensor in given):
                 self._nodes[output] = node = Node(memory, step=step, position=position)
                 if step is None and not memory.is_opaque:  # a view of the batch, chosen by weights
-                    node.memory = Memory(batch, fields, is_opaque=True)
+                    node.memory = Memory(batch, fields, carried=memory.carried, is_opaque=True)
                 _note_sizes(node, output)
 
     def _meets_weights(self, op: Op, tensors: list[Tensor], nodes: list[Node]) -> None:
@@ -205,10 +235,12 @@ class StepRecorder:
 
     def add_check(self, op: str, need: Requirement, operand: Any) -> LearnedCheck | None:
         stack, node = job_stack(), self.node_of(need.tensor)
-        batch = node.memory.batch or self.batch_in_use(stack)
+        batch = node.memory.batch or self.batch_in_use(stack) or self.latest
         is_from_batch = node.memory.batch is not None
-        if batch is None or len(batch.checks) > MOST_CHECKS:
+        if batch is None or len(batch.checks) > MOST_CHECKS or not is_dense(need.tensor):
             return None
+        for source, path in node.memory.carried if node.memory.is_opaque else ():
+            source.owner.note_unreplayed(path, op, need)
         batch.is_used |= is_from_batch
         place = site_here(op, 0)
         where = (place.file, place.line, place.library, op, need.argument)
@@ -216,12 +248,16 @@ class StepRecorder:
         if not batch.is_kept:
             return None
         key = (*where, sum(check.key[:-1] == where for check in batch.checks))
-        if (batch.owner, key) not in self._sites:
-            self._sites[batch.owner, key] = self._read_site(stack, need, operand, True)
+        if key not in batch.owner.sites:
+            batch.owner.sites[key] = self._read_site(stack, need, operand, True)
         values = on_host(need.tensor).clone()
         kept = dataclasses.replace(need, tensor=values, bad=on_host(need.bad))
-        check = LearnedCheck(next(self._serials), key, op, kept, self._sites[batch.owner, key])
-        check.fields = node.memory.fields
+        check = LearnedCheck(next(self._serials), key, op, kept, batch.owner.sites[key])
+        check.fields, check.carried = (
+            node.memory.fields,
+            frozenset(p for _, p in node.memory.carried),
+        )
+        check.is_from_python = not is_from_batch and not node.memory.is_opaque
         is_range = need.total is None and need.family != "size-mismatch" and op not in _NOT_A_RANGE
         if is_from_batch and is_range and not node.memory.is_opaque:
             check.node, check.limit = node, self._limit_size(batch, need.limit, operand)
@@ -238,14 +274,15 @@ class StepRecorder:
         return None if is_fixed or is_only_near or limit == batch.owner.batch_size else size
 
 
-@contextlib.contextmanager
-def _as_ours() -> Iterator[None]:
-    state.ours = True
-    try:
-        with torch_compat.without_torch_function():
-            yield
-    finally:
-        state.ours = False
+def _carried(output: Tensor, given: dict[Tensor, Node]) -> frozenset[tuple[Recording, Path]]:
+    """`labels[best]` holds labels, even if the model chose `best`. `x * weights` holds no x."""
+    is_model_made = output.is_floating_point() and any(
+        tensor.is_floating_point() and node.memory.is_opaque and not node.memory.carried
+        for tensor, node in given.items()
+    )
+    alike = (n for t, n in given.items() if t.dtype is not torch.bool or output.dtype is torch.bool)
+    sources = [] if is_model_made else list(alike) or list(given.values())
+    return frozenset[Any]().union(*(node.memory.carried for node in sources))
 
 
 def _flattened(args: Any) -> Iterator[Any]:

@@ -1,69 +1,155 @@
-"""Where a field's way to a check cannot be replayed, tries its unusual samples on the real step.
+"""Gives chosen samples to the job's real step, where a replay alone proves too little.
 
-One sample that each replayed check refused is tried too, because the job may have a branch that
-the recorded steps never took, such as one that skips long rows. A trial's batch is one sample,
-repeated, so whatever fails in it is that sample's doing.
+The job may have a branch that the recorded steps never took, such as one that skips unlabelled
+rows. So samples that the replay refused are tried, until one of each kind has failed. And where a
+field's way to a check cannot be replayed, its unusual samples are tried. A trial's batch is one
+sample, repeated, so whatever fails in it is that sample's doing.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..data import fetcher
 from ..field_ranges import field_kind
-from ..provenance.datasets import fetch
-from .batch_check import BatchChecker
-from .data_pass import Share
+from ..protocol.scan_results import BadSample
+from .batch_check import MOST_OF_A_KIND, Kind, kind_of
+from .data_pass import MOST_DRAWS, DataPass
 from .extremes import Unusual
+from .recipe import fields_read
 
-MOST_TRIALS = 12
+MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
+    trials: Trials
     index: int
-    sample: Any
     unusual: Unusual | None
-    confirms: int | None = None  # the check that the pass found it to fail
+    kind: Kind | None = None  # for a sample that the pass found bad
     is_long: bool = False  # it may end the job with an error of shapes, whatever we replace
+    recording: Any = None  # once it has been given
 
 
 class Trials:
-    def __init__(self, checker: BatchChecker, share: Share, known_bad: set[int]) -> None:
-        self.waiting: list[Trial] = []
-        self.checker, self._share, self._settled = checker, share, known_bad
+    """Those that follow from one pass."""
+
+    def __init__(self, done: DataPass, rows: dict[int, BadSample]) -> None:
+        """`rows` are the pass's bad samples, by their number among all of the loader's rows."""
+        self.needs_this_process = done.needs_this_process
+        self._pass: Any = done  # until all have been given
+        self._settled = {row.sample for row in rows.values()}
+        self._kinds: dict[Kind, dict[int, BadSample]] = collections.defaultdict(dict)
+        checks = done.checker.recipe.checks
+        self._places = [check.key[:-1] for check in checks]
+        for number, row in rows.items():
+            is_replayed = row.check is not None and row.check < len(checks)
+            if is_replayed and checks[row.check or 0].need.low is not None:
+                self._kinds[kind_of(row)][number] = row
+        self._all = [
+            Trial(self, index, None, kind, not fields_read(checks[kind[0]]))
+            for kind, alike in itertools.islice(self._kinds.items(), MOST_TRIALS)
+            for index in self._spread(alike.values())
+        ]
+
+    def _spread(self, rows: Iterable[BadSample]) -> list[int]:
+        """Some of each value, with the two furthest apart first."""
+        usable = [r for r in rows if r.sample is not None]
+        if self._pass.draws is None:
+            usable = [row for row in usable if row.sample in self._pass.suspects]
+        usable.sort(key=lambda row: float(row.value or 0))
+        ordered = [*usable[:1], *usable[1:][-1:], *usable[1:-1]]
+        return [row.sample or 0 for row in ordered[:MOST_OF_A_KIND]]
 
     def choose(self, candidates: Iterable[Unusual]) -> None:
-        for unusual in itertools.islice(candidates, MOST_TRIALS):
-            found = next(self.holders(unusual), None)
-            if found is not None:
-                self._settled.add(found[0])
-                self.waiting.append(Trial(*found, unusual, None, unusual.is_width))
+        chosen = list(itertools.islice(candidates, MOST_TRIALS))
+
+        def first_holders() -> list[int | None]:
+            found = []
+            for unusual in chosen:
+                found.append(next(self.holders(unusual), None))
+                self._settled.add(found[-1])
+            return found
+
+        for unusual, index in zip(chosen, self._fetched(first_holders) if chosen else ()):
+            if index is not None:
+                self._settled.add(index)
+                self._all.append(Trial(self, index, unusual, None, unusual.is_width))
+
+    @property
+    def waiting(self) -> list[Trial]:
+        failed = {each.kind for each in self._all if each.recording and each.recording.failed}
+        return [
+            each
+            for each in self._all
+            if each.recording is None and (each.unusual or each.kind not in failed)
+        ]
 
     def take(self, is_later_pass: bool) -> Trial | None:
         """A long row waits for the next epoch, by when the job has shown its other loaders."""
-        trial = next((each for each in self.waiting if is_later_pass or not each.is_long), None)
-        self.waiting = [each for each in self.waiting if each is not trial]
-        return trial
+        waiting = self.waiting if self._pass else []
+        return next((each for each in waiting if is_later_pass or not each.is_long), None)
+
+    def let_go(self) -> None:
+        """Of the job's dataset. No trial can be given after this."""
+        self._pass = None
 
     def batch_of(self, trial: Trial) -> Any:
-        return self.checker.collated(self.checker.filled([trial.sample]))
+        """None where a random transform does not make the sample bad again."""
+        checker = self._pass.checker
 
-    def holders(self, unusual: Unusual) -> Iterator[tuple[int, Any]]:
-        """The samples that have this value, apart from those that are settled already."""
+        def collated() -> Any:
+            is_kept = self._pass.draws is None
+            get = (
+                self._pass.suspects.get if is_kept else lambda i: fetcher.fetch(checker.dataset, i)
+            )
+            for _ in range(MOST_DRAWS):
+                samples = checker.filled([get(trial.index)])
+                need = trial.kind and checker.requirements(samples)[1][trial.kind[0]]
+                if not need or need.bad.any():
+                    return checker.collated(samples)
+            return None
+
+        return self._fetched(collated)
+
+    def _fetched(self, work: Any) -> Any:
+        return fetcher.run(work, needs_this_process=self.needs_this_process)
+
+    def cleared(self, reached_later: Any) -> Iterator[int]:
+        """The numbers of the rows that the job's own step has shown to be harmless.
+
+        `reached_later(recording, place)` tells whether a later batch got to that check.
+        """
+        for kind, rows in self._kinds.items():
+            place = self._places[kind[0]]
+            given = [each for each in self._all if each.kind == kind and each.recording]
+            passed = {
+                each.index
+                for each in given
+                if not each.recording.failed
+                if each.recording.is_done_with or reached_later(each.recording, place)
+            }
+            is_whole_kind = passed and len(passed) == sum(each.kind == kind for each in self._all)
+            yield from (n for n, row in rows.items() if is_whole_kind or row.sample in passed)
+
+    def holders(self, unusual: Unusual) -> Iterator[int]:
+        """From within the fetcher: the samples that have this value, and are not yet settled."""
+        checker = self._pass.checker
         for batch in unusual.batches:
-            for index in sorted(set(self._share.indices(batch)) - self._settled):
+            for index in sorted(set(self._pass.draws.batch(batch)) - self._settled):
                 with contextlib.suppress(Exception):  # the pass has listed it
-                    sample = fetch(self.checker.dataset, index)
-                    if self._has(sample, unusual):
-                        yield index, sample
+                    fields = checker.fields([fetcher.fetch(checker.dataset, index)])
+                    tensors = [t for path, t in fields.items() if field_kind(path) == unusual.path]
+                    if _has(tensors, unusual):
+                        yield index
 
-    def _has(self, sample: Any, unusual: Unusual) -> bool:
-        fields = self.checker.fields([sample]).items()
-        tensors = [tensor for path, tensor in fields if field_kind(path) == unusual.path]
-        if unusual.is_width:
-            return any(tensor.shape[-1:] == (unusual.value,) for tensor in tensors)
-        return any(bool((tensor == unusual.value).any()) for tensor in tensors)
+
+def _has(tensors: list[Any], unusual: Unusual) -> bool:
+    if unusual.is_width:
+        return any(tensor.shape[-1:] == (unusual.value,) for tensor in tensors)
+    return any(bool((tensor == unusual.value).any()) for tensor in tensors)

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..data.fetcher import fetch
+
 _FILE_NAME = re.compile(r"[^\n]*[^\s.]\.[A-Za-z][A-Za-z0-9]{1,4}")
 
 
@@ -65,7 +67,7 @@ def listed_files(dataset: Any, index: int) -> list[tuple[str, str]]:
     try:
         stand_in = copy.copy(dataset)
         vars(stand_in).update(watched)
-        stand_in[index]
+        fetch(stand_in, index)
     except Exception:  # it is the job's code, run outside the job's loader
         return []
     files = []

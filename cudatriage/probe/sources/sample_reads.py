@@ -9,15 +9,16 @@ import re
 import sys
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from ..context.job_objects import is_a
 from ..context.stack import walk
+from ..data.fetcher import CannotFetch, fetch
 from ..protocol.pinpoint import SampleSource
 from ..provenance.batches import Batch
-from ..provenance.datasets import fetch, unwrap
+from ..provenance.datasets import unwrap
 from ..thread_state import in_loader
 from .listed_files import listed_files
 from .read_log import Read, files_in, is_data_file, recording_reads
@@ -57,19 +58,40 @@ def note_opened(path: str) -> None:
 
 
 def sample_file(batch: Batch, index: int, family: str) -> str | None:
-    source = None if batch.is_stream else read_again(batch.dataset, index, family)
-    return source.files[0] if source and source.files else None
+    with contextlib.suppress(CannotFetch):
+        if not batch.is_stream:
+            source = batch.in_fetcher(lambda: read_again(batch.dataset, index, family))
+            return next(iter(source.files), None)
+    return None
 
 
 def read_again(dataset: Any, index: int, family: str) -> SampleSource:
-    with recording_reads() as reads, contextlib.suppress(Exception):  # the job's own code
-        fetch(dataset, index)
+    """Names no file that another fetch does not read too: a dataset may ignore its index."""
+    first, second = _reads(dataset, index), _reads(dataset, index)
+    if first.was_refused:
+        return SampleSource()
+    reads = [read for read in first.reads if read in second.reads or not second.reads]
     return source_of(dataset, index, family, reads, Trail())
+
+
+class _Fetch(NamedTuple):
+    reads: list[Read]
+    was_refused: bool  # it tried to change a file, so it does not give the same sample twice
+
+
+def _reads(dataset: Any, index: int) -> _Fetch:
+    with recording_reads() as reads:
+        try:
+            fetch(dataset, index)
+        except Exception as error:  # the job's own code
+            return _Fetch(reads, isinstance(error, PermissionError))
+    return _Fetch(reads, False)
 
 
 def source_to_list(dataset: Any, index: int, family: str) -> SampleSource:
     """An index into a random split means nothing in the next run, so the one beneath is given."""
-    source, (inner, row) = read_again(dataset, index, family), unwrap(dataset, index)
+    source = source_of(dataset, index, family, _reads(dataset, index).reads, Trail())
+    inner, row = unwrap(dataset, index)
     if inner is dataset or source.files or source.entries:
         return source
     return dataclasses.replace(source, entries=(f"{type(inner).__name__}[{row}]",))

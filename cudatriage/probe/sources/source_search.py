@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects
+from ..data.fetcher import CannotFetch
 from ..hooks.events import MappedFile
 from ..libraries import pyg_graphs, transformers_text, ultralytics_labels
 from ..protocol.pinpoint import Pinpoint, SampleSource
@@ -19,6 +22,7 @@ from ..provenance.batches import Batch
 from ..provenance.value_path import ValuePath
 from ..tensors import first_true
 from . import row_search, sample_reads, stored_arrays
+from .contents import Wanted
 from .data_origin import DataOrigin, data_origin
 from .loader_names import loader_name
 from .long_sample import too_long
@@ -37,15 +41,27 @@ class SourceSearch:
     mapped_files: list[MappedFile]  # the latest first
     source: SampleSource = dataclasses.field(default_factory=SampleSource)
     passage: str | None = None  # decoded text that the user's own row must hold
+    row: dict[Any, Tensor] = dataclasses.field(default_factory=dict)  # the sample's own tensors
 
-    def run(self) -> Pinpoint:
-        stages = (self._long_sample, self._sample, self._stored_array, self._text, self._own_row)
-        for stage in (*stages, self._loader):
-            with contextlib.suppress(Exception):  # the job's code, run outside the job's loader
-                stage()
+    def run(self, note: Callable[[str], None]) -> Pinpoint:
+        self._in_fetcher(note, self._long_sample, self._sample, self._row)
+        _each_alone(self._stored_array, self._text, self._loader)
+        if not self.source.files:
+            self._in_fetcher(note, self._own_row)
         file = next(iter(self.source.files), None)
         source = None if self.source == SampleSource() else self.source
         return dataclasses.replace(self.pinpoint, source=source, sample_path=file)
+
+    def _in_fetcher(self, note: Callable[[str], None], *stages: Callable[[], None]) -> None:
+        def found() -> tuple[Pinpoint, Measurements, SampleSource, dict[Any, Tensor]]:
+            _each_alone(*stages)
+            return self.pinpoint, self.facts, self.source, self.row
+
+        try:
+            results = self.batch.in_fetcher(found) if self.batch else found()
+            self.pinpoint, self.facts, self.source, self.row = results
+        except CannotFetch as error:
+            note(f"The sample was not loaded again, so its file is not known: {error}.")
 
     def _add(self, **found: Any) -> None:
         self.source = dataclasses.replace(self.source, **found)
@@ -82,6 +98,8 @@ class SourceSearch:
             )
         if batch is None or index is None or batch.is_stream:
             return
+        if made.reads is None and not self._comes_again(batch, index):
+            return
         if made.reads is None:
             source = sample_reads.read_again(batch.dataset, index, family)
         else:
@@ -89,6 +107,14 @@ class SourceSearch:
         self.source = dataclasses.replace(source, added_by=made.added_by, is_random=made.is_random)
         self.source = ultralytics_labels.with_label_file(self.source, batch.dataset, self.pinpoint)
         pyg_graphs.add_bad_edge(self.facts, batch.sample(index))
+
+    def _comes_again(self, batch: Batch, index: int) -> bool:
+        """A dataset that ignores its index now gives another sample, whose file is innocent."""
+        arrival = self.path.arrival
+        if arrival is None:
+            return True
+        fields = list(batch_layout.alone(batch, batch.sample(index)).values())
+        return Wanted(arrival.value, torch.tensor(arrival.value, device="cpu")).likeness(fields) > 0
 
     def _stored_array(self) -> None:
         if self.batch is not None or self.need.total is not None:
@@ -103,35 +129,35 @@ class SourceSearch:
                 return
 
     def _text(self) -> None:
-        text = transformers_text.read_text(self.job, self.need, self.pinpoint, self._row())
+        text = transformers_text.read_text(self.job, self.need, self.pinpoint, self.row)
         self.passage = text.passage
         self._add(
             token=text.token, excerpt=text.excerpt, input=text.input, generated=text.generated
         )
 
-    def _row(self) -> dict[Any, Tensor]:
-        """The sample's own tensors."""
+    def _row(self) -> None:
         batch, index, arrival = self.batch, self.pinpoint.sample, self.path.arrival
         if batch is not None and index is not None and (batch.samples or not batch.is_stream):
-            return batch_layout.alone(batch, batch.sample(index))
+            self.row = batch_layout.alone(batch, batch.sample(index))
+            return
         if batch is None or not batch.is_stream or arrival is None or not arrival.element:
-            return {}
+            return
         rows, row = arrival.field.values(), arrival.element[0]
         alike = (
             pair
             for pair in batch.kept()
             if rows is not None and pair[1].shape[:1] == rows.shape[:1]
         )
-        return {field.path: values[row : row + 1] for field, values in alike}
+        self.row = {field.path: values[row : row + 1] for field, values in alike}
 
     def _own_row(self) -> None:
         batch, index = self.batch, self.pinpoint.sample
-        content: Any = list(self._row().values())
+        content: Any = list(self.row.values())
         if batch is not None and index is not None and not batch.is_stream:
             content = batch.sample(index)
         value = float(self.pinpoint.value or 0)
         fingerprint = row_search.Fingerprint.of(content, self.passage, value)
-        if fingerprint is None or self.source.files:
+        if fingerprint is None:
             return
         is_stream = batch is not None and batch.is_stream
         if batch and is_stream and (line := row_search.in_files(fingerprint, batch.dataset)):
@@ -151,5 +177,11 @@ class SourceSearch:
             self._add(entries=entries, ids=ids | self.source.ids, is_copy=is_copy)
 
     def _loader(self) -> None:
-        if self.batch is not None:
+        if self.batch is not None and self.batch.dataset is not None:
             self._add(loader=loader_name(self.batch.dataset, self.job))
+
+
+def _each_alone(*stages: Callable[[], None]) -> None:
+    for stage in stages:
+        with contextlib.suppress(Exception):  # the job's code, run outside the job's loader
+            stage()

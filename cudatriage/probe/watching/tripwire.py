@@ -69,7 +69,7 @@ class Tripwire:
     def look_at(self, batch: Batch) -> Alarm | None:
         alarm = None
         for each, values in batch.kept():
-            key = type(batch.dataset), field_kind(each.path)
+            key = batch.parts.kind, field_kind(each.path)
             has_room = key in self._known or len(self._known) < MOST_FIELDS
             if has_room and values.is_cpu and values.numel():
                 known = self._known.get(key) or self._known.setdefault(key, _Known())

@@ -74,10 +74,10 @@ class WatchSession:
                     Caution(f"Copying ops' arguments failed, and was switched off: {error!r}")
                 )
 
-    def explain(self, error: BaseException) -> None:
-        """An error has ended the job."""
+    def explain(self, error: BaseException, is_over: bool = True) -> None:
+        """An error has ended the job, or a notebook's cell."""
         causes = (error, error.__cause__, error.__context__)
-        self.findings.explain(error)
+        self.findings.explain(error, is_over)
         if any(_FROM_A_KERNEL.search(str(each)) for each in causes):
             self._look_back(failed_stack(error))
 

@@ -1,0 +1,189 @@
+"""The one way in which the job's dataset and collate function are run again.
+
+Data code has side effects: it opens files on first use, moves their positions, counts its calls,
+and may even remove what it has read. So it runs in a forked copy of the process, which shares
+nothing with the job and is thrown away:
+
+    label = fetcher.run(lambda: fetcher.fetch(dataset, 7)[1])
+
+Only the result comes back. Where no copy can do the work, as on Windows or for a dataset that
+lives on the GPU, this process does it, but only once the job has no further use for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import socket
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+from torch import Tensor
+
+from ..tensors import is_dense
+from ..thread_state import ANALYSIS_SECONDS, run_apart, state
+from . import isolation
+
+T = TypeVar("T")
+MOST_SECONDS = ANALYSIS_SECONDS / 2
+
+
+class CannotFetch(Exception):
+    """The job's data code could not be run again, or died."""
+
+
+@dataclass
+class ProcessUse:
+    """What the session knows of this process."""
+
+    is_expendable: bool = False  # nothing that it does from now on is kept
+    writes_are_undone: bool = False  # so data code may write, and use the network
+    was_spared: bool = False  # some work was declined, for want of a copy
+
+
+process = ProcessUse()
+
+
+def fetch(dataset: Any, index: Any) -> Any:
+    """One sample. Call it only from within `run` or `stream`."""
+    return fetch_all(dataset, [index])[0]
+
+
+def fetch_all(dataset: Any, indices: list[Any]) -> list[Any]:
+    """By the method that a batching loader would use."""
+    if not state.fetching:
+        raise CannotFetch("a sample was asked for outside the fetcher")
+    at_once = getattr(dataset, "__getitems__", None)
+    return at_once(indices) if at_once else [dataset[index] for index in indices]
+
+
+def run(work: Callable[[], T], *, needs_this_process: bool = False) -> T:
+    """Give what `work` returns, which must be fit to pickle. Raises CannotFetch if it fails."""
+    (result,) = stream(lambda: [work()], needs_this_process, MOST_SECONDS)
+    return result
+
+
+def stream(
+    work: Callable[[], Iterable[T]], needs_this_process: bool = False, seconds: float | None = None
+) -> Generator[T, None, None]:
+    """Give each item as `work` makes it, waiting at most `seconds` for the first."""
+    if state.fetching:
+        yield from work()
+        return
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        child = None if needs_this_process else _fork()
+        if child == 0:
+            _serve(work, theirs)
+        if child is None:
+            yield from _in_this_process(work)
+            return
+        theirs.close()
+        try:
+            yield from _received(ours, seconds)
+        finally:
+            _end(child)
+
+
+def _fork() -> int | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore"
+            )  # of other threads: a loader's own workers have them too
+            return os.fork()
+    except (AttributeError, OSError, RuntimeError):  # Python 3.12.1 refuses while it exits
+        return None
+
+
+def _serve(work: Callable[[], Iterable[Any]], connection: socket.socket) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        isolation.detach_from_job(connection.fileno(), may_write=process.writes_are_undone)
+        state.fetching = True
+        if not process.writes_are_undone:
+            isolation.refuse_changes(on_every_thread=True)
+        for item in work():
+            connection.sendall(_pickled(("item", item)))
+        connection.sendall(_pickled(("end", None)))
+    except BaseException as error:
+        connection.sendall(_pickled(("error", repr(error))))
+    finally:
+        os._exit(0)
+
+
+def _received(connection: socket.socket, seconds: float | None) -> Iterator[Any]:
+    connection.settimeout(seconds)
+    with connection.makefile("rb") as messages:
+        while True:
+            try:
+                kind, content = pickle.load(messages)
+            except (EOFError, pickle.UnpicklingError):
+                raise CannotFetch("the process that ran the data code died") from None
+            except socket.timeout:
+                raise CannotFetch(f"the data code gave nothing in {seconds:g} s") from None
+            if kind == "error":
+                raise CannotFetch(content)
+            if kind == "end":
+                return
+            connection.settimeout(None)
+            yield content
+
+
+def _end(child: int) -> None:
+    """With any workers that it has started."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(child, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):  # the job reaps its children itself
+        os.waitpid(child, 0)
+
+
+def _in_this_process(work: Callable[[], Iterable[T]]) -> Iterator[T]:
+    if not process.is_expendable:
+        process.was_spared = True
+        raise CannotFetch("no copy of the process can run it, and the job is still using this one")
+    if process.writes_are_undone:
+        yield from _while_fetching(work)
+        return
+    items: list[T] = []
+    failures: list[str] = []
+
+    def guarded() -> None:
+        isolation.refuse_changes(on_every_thread=False)
+        items.extend(_while_fetching(work))
+
+    run_apart(guarded, "run the data code", failures.append)
+    if failures:
+        raise CannotFetch(failures[0])
+    yield from items
+
+
+def _while_fetching(work: Callable[[], Iterable[T]]) -> Iterator[T]:
+    state.fetching = True
+    try:
+        yield from work()
+    except Exception as error:
+        raise CannotFetch(repr(error)) from error
+    finally:
+        state.fetching = False
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row that is a view of the whole dataset would bring all of that along."""
+        is_view = type(value) is Tensor and is_dense(value)
+        if is_view and value.untyped_storage().nbytes() > value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(message: Any) -> bytes:
+    out = io.BytesIO()
+    _Pickler(out, pickle.HIGHEST_PROTOCOL).dump(message)
+    return out.getvalue()

@@ -1,0 +1,113 @@
+"""What a loader's recipes cover of the checks that its data meets, and what they leave out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..checks.requirement import Requirement
+from ..field_ranges import field_kind, field_name, is_integer, notable_values
+from ..protocol.scan_results import FieldCheck
+from ..tensors import Path, equal
+from .extremes import Extremes, Unusual
+from .learning import Learned
+from .recipe import LearnedCheck, fields_read
+from .step_recorder import Recording
+
+# A tensor that Python makes afresh for one of these ops is the data's. For indexing it may be a
+# permutation, say, so there it counts only beside a field that no replayed check reads.
+_TAKE_DATA = ("class-target", "index-select")
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    ignored: int | None
+
+    @classmethod
+    def of(cls, need: Requirement) -> _Range:
+        low = math.inf if need.low is None else need.low  # a rule that is more than a range
+        return cls(low, math.inf if need.high is None else need.high, need.ignored)
+
+    def lies_within(self, other: _Range) -> bool:
+        return other.low <= self.low and self.high <= other.high
+
+
+class Coverage:
+    def __init__(self) -> None:
+        self._fields: dict[Path, bool] = {}  # every kind seen, and whether it holds integers
+        self._read: set[Path] = set()  # those whose values a replayed check reads
+        self._ranges: dict[Path, set[_Range]] = {}  # in which a replay has tested each
+        self._unreplayed: dict[tuple[Path, str], set[_Range]] = {}
+        self._through_python: dict[str, bool] = {}  # by op, whether it surely takes data
+        self.copied: set[Path] = set()  # into a dataset that the job built later
+
+    def add(self, learned: Learned, recordings: list[Recording]) -> None:
+        for recording in recordings:
+            self._fields.update((field_kind(p), is_integer(t)) for p, t in recording.fields.items())
+        for check in learned.recipe.checks:
+            read = set(map(field_kind, fields_read(check)))
+            self._read |= read
+            for path in read if check.need.low is not None else ():
+                self._ranges.setdefault(path, set()).add(_Range.of(check.need))
+        for check in learned.left_out:
+            for path in check.carried or (check.fields if check.node else ()):
+                self.note_unreplayed(path, check.op, check.need)
+        made: dict[object, LearnedCheck] = {}
+        for check in (c for recording in recordings for c in recording.checks if c.is_from_python):
+            if not equal(made.setdefault(check.key, check).need.tensor, check.need.tensor):
+                self._through_python[check.op] = check.need.family in _TAKE_DATA
+
+    def note_unreplayed(self, path: Path, op: str, need: Requirement) -> None:
+        """A field's own values have reached a check by a way that cannot be replayed."""
+        self._unreplayed.setdefault((field_kind(path), op), set()).add(_Range.of(need))
+
+    @property
+    def unchecked_fields(self) -> list[str]:
+        return [field_name(kind) for kind in self._fields if kind not in self._read]
+
+    def left_out(self) -> Iterator[str]:
+        """Each has a {} for the loader's name."""
+        for (path, op), ranges in self._unreplayed.items():
+            tested = self._ranges.get(path, set())
+            if not all(any(each.lies_within(needed) for each in tested) for needed in ranges):
+                yield f"the check of {_braced(path)} of {{}} by {op}, which cannot be replayed"
+        has_unread = any(is_int and path not in self._read for path, is_int in self._fields.items())
+        for op, takes_data in self._through_python.items():
+            if takes_data or has_unread:
+                yield f"the values of {{}} that reach {op} through NumPy or Python"
+        for path in self.copied - self._ranges.keys():
+            yield f"most of {_braced(path)} of {{}}, which the job copies into another dataset"
+
+
+def _braced(path: Path) -> str:
+    return field_name(path).replace("{", "{{").replace("}", "}}")
+
+
+def field_check(check: LearnedCheck, recordings: list[Recording], exact: bool) -> FieldCheck:
+    read = fields_read(check) if exact else check.fields
+    fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
+    limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
+    needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
+    return FieldCheck(fields, check.op, check.site.user_frame, needs, exact, exact and not read)
+
+
+def unusual_values(
+    learned: Learned, recordings: list[Recording], extremes: Extremes
+) -> Iterator[Unusual]:
+    """Those beyond what the real steps met, in the fields that no recipe follows all the way."""
+    checks = learned.recipe.checks
+    lost = {
+        field_kind(path) for each in learned.left_out if each.need.limit for path in each.fields
+    }
+    followed = set(map(field_kind, fields_read(*checks))) - lost
+    measured = {field_kind(path) for each in checks for path in each.fields} - lost
+    passed = [each for each in recordings if not each.failed]
+    for kind in extremes.values.keys() - followed:
+        tensors = [t for r in passed for p, t in r.fields.items() if field_kind(p) == kind]
+        tensors = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
+        usual = set[int]().union(*map(notable_values, tensors))
+        width = max((tensor.size(-1) for tensor in tensors if tensor.dim() > 1), default=0)
+        unusual = extremes.beyond(kind, usual, width)
+        yield from (each for each in unusual if not (each.is_width and kind in measured))

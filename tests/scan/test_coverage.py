@@ -1,0 +1,281 @@
+"""A scan exits with 0 only where it has checked all that the job would use."""
+
+import textwrap
+
+import pytest
+
+from tests.scan.jobs import listed, scan
+from tests.support import write_script
+
+TRAINING = """
+import time
+from torch.utils.data import *
+net = nn.Linear(2, 3)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+def labels(size, **planted):
+    made = torch.arange(size) % 3
+    for at, value in planted.items():
+        made[int(at[2:])] = value
+    return made
+def step(y):
+    F.cross_entropy(net(torch.ones(len(y), 2)), y.cuda()).backward()
+    optimizer.step()
+def epoch(loader):
+    for y in loader: step(y)
+"""
+
+
+def scanned(folder, source, *options):
+    done, report = scan(folder, TRAINING + textwrap.dedent(source), *options)
+    return done.returncode, report
+
+
+FOUND = {
+    "two samplers on one dataset": (
+        """
+        rows = labels(400, at350=7)
+        for part in range(300), range(300, 400):
+            epoch(DataLoader(rows, 4, sampler=SubsetRandomSampler(part)))
+        """,
+        [[], [350]],
+    ),
+    "two collate functions on one dataset": (
+        """
+        rows = [n % 2 + (n == 70) * 2 for n in range(90)]
+        epoch(DataLoader(rows, 4))
+        epoch(DataLoader(rows, 4, collate_fn=lambda batch: torch.tensor(batch) + 1))
+        """,
+        [[], [70]],
+    ),
+    "a first pass that only counts": (
+        """
+        loader = DataLoader(labels(2000, at1900=7), 4)
+        total = sum(y.sum() for y in loader)
+        epoch(loader)
+        """,
+        [[1900]],
+    ),
+    "a field, and then a shift, that later epochs use": (
+        """
+        loader = DataLoader(TensorDataset(labels(60) % 2, labels(60, at40=7)), 4)
+        loader.dataset.tensors[0][50] = 2
+        for n in range(6):
+            for y, z in loader: step(z if n == 2 else y + 1 if n == 4 else y)
+        """,
+        [[40, 50]],
+    ),
+    "a tensor, a global and a file that change between epochs": (
+        """
+        import numpy
+        class Rows(Dataset):
+            def __len__(self): return 60
+            def __getitem__(self, i):
+                return rows[i] + numpy.load("extra.npy")[i] + (i == shifted) * 5
+        rows, shifted = labels(60), None
+        numpy.save("extra.npy", numpy.zeros(60, int))
+        loader = DataLoader(Rows(), 4)
+        epoch(loader); epoch(loader)
+        rows[30] = 7; epoch(loader)
+        rows[30], shifted = 0, 40; epoch(loader)
+        shifted = None; epoch(loader)
+        numpy.save("extra.npy", (numpy.arange(60) == 50) * 9); epoch(loader)
+        """,
+        [[], [30], [40], [50]],
+    ),
+    "the twentieth loader, after slow epochs": (
+        """
+        for n in range(20):
+            epoch(DataLoader(labels(40, at30=7 * (n == 19)), 4)); time.sleep(0.05)
+        """,
+        [*[[]] * 19, [30]],
+    ),
+    "the end of a long stream": (
+        """
+        class Stream(IterableDataset):
+            def __iter__(self): return (7 if n == 10_100 else 0 for n in range(10_200))
+        epoch(DataLoader(Stream(), 1))
+        """,
+        [[10_100]],
+    ),
+    "a transform that goes wrong now and then": (
+        """
+        import random
+        class Rows(Dataset):
+            def __len__(self): return 60
+            def __getitem__(self, i): return 7 if i == 33 and random.random() < 0.1 else 1
+        epoch(DataLoader(Rows(), 4))
+        """,
+        [[33]],
+    ),
+    "only the kind that the loop does not skip": (
+        """
+        for y in DataLoader(labels(90, at20=-1, at50=7, at70=-1), 4):
+            if y.min() >= 0: step(y)
+        """,
+        [[50]],
+    ),
+    "a dataset that is given a batch's indices at once": (
+        """
+        rows = labels(60, at41=7)
+        epoch(DataLoader(rows, None, sampler=BatchSampler(SequentialSampler(rows), 4, False)))
+        """,
+        [[41]],
+    ),
+    "a file that each worker opens for itself": (
+        """
+        open("labels", "wb").write(bytes(7 if n % 50 == 3 else 1 for n in range(400)))
+        class Lazy(Dataset):
+            file = None
+            def __len__(self): return 400
+            def __getitem__(self, i):
+                self.file = self.file or open("labels", "rb", buffering=0)
+                self.file.seek(i); time.sleep(0.001)
+                return self.file.read(1)[0]
+        epoch(DataLoader(Lazy(), 16, num_workers=2))
+        """,
+        [list(range(3, 400, 50))],
+    ),
+    "a dataset that needs a thread of the job's": (
+        """
+        import os
+        class Served(Dataset):
+            def __len__(self): return 60
+            def __getitem__(self, i):
+                assert os.getpid() == first_process
+                return 7 if i == 44 else 1
+        first_process = os.getpid()
+        epoch(DataLoader(Served(), 4))
+        """,
+        [[44]],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FOUND)
+def test_the_bad_samples_are_listed(tmp_path, case):
+    status, report = scanned(tmp_path, FOUND[case][0])
+    assert (status, listed(report)) == (1, FOUND[case][1])
+
+
+LEFT_OUT = {
+    "whatever the job does later, as it had not ended": """
+        while True: epoch(DataLoader(labels(40), 4))
+        """,
+    "whatever the job does later, as it ended early": """
+        epoch(DataLoader(labels(40), 4)); raise KeyError("test set")
+        """,
+    "other shuffles of loader, which can fail embedding": """
+        positions = nn.Embedding(30, 2)
+        rows = [torch.ones(20 if n in (100, 300) else 2) for n in range(400)]
+        loader = DataLoader(rows, 4, shuffle=True, collate_fn=torch.cat)
+        for row in loader: positions(torch.arange(len(row))).sum().backward()
+        """,
+    "the values of loader that reach cross_entropy through NumPy or Python": """
+        loader = DataLoader([(n, "abc"[n * n // 7 % 3]) for n in range(60)], 4)
+        for n, names in loader:
+            F.one_hot(n, 60); step(torch.tensor(["abc".index(name) for name in names]))
+        """,
+    "the check of batch of loader by cross_entropy, which cannot be replayed": """
+        loader = DataLoader(labels(60), 4)
+        for y in loader: step(y[net(torch.randn(4, 2))[:, 0].argsort()[:2]])
+        """,
+    "the stream of loader as the job reads it": """
+        class Shards(IterableDataset):
+            passes = 0
+            def __iter__(self):
+                self.passes += 1
+                return iter(labels(40, at30=7) if self.passes == 1 else labels(40).flip(0) % 2)
+        loader = DataLoader(Shards(), 4)
+        epoch(loader)
+        """,
+    "held_out, which the job built but did not get to use": """
+        held_out = DataLoader(labels(40, at30=7), 4)
+        for n, y in enumerate(DataLoader(labels(400), 4)):
+            step(y)
+            if n == 50: epoch(held_out)
+        """,
+}
+
+
+@pytest.mark.parametrize("text", LEFT_OUT)
+def test_what_was_left_out_is_the_first_thing_said(tmp_path, text):
+    status, report = scanned(tmp_path, LEFT_OUT[text], "--max-idle", "1.5")
+    assert report["verdict"].startswith(f"The scan left out {text}")
+    assert (status, report["audit"]["complete"]) == (3, False)
+
+
+CLEAN = {
+    "many epochs, with augmentation, a cache and a metric": (
+        """
+        class Rows(Dataset):
+            def __init__(self): self.seen = {}
+            def __len__(self): return 203
+            def __getitem__(self, i):
+                self.seen[i] = self.seen.get(i, 0) + 1
+                return torch.randn(2), i % 3
+        fit, held_out, confusion = Rows(), labels(50), torch.zeros(3, 3)
+        for _ in range(25):
+            for x, y in DataLoader(fit, 8, shuffle=True):
+                F.cross_entropy(net(x), y).backward(); optimizer.step()
+                confusion[y, net(x).argmax(1)] += 1
+            epoch(DataLoader(held_out, 8))
+        """,
+        [203, 50],
+    ),
+    "samples that no sampler draws": (
+        """
+        rows = labels(62, at10=-1, at61=-1)
+        kept = [n for n in range(62) if rows[n] >= 0]
+        epoch(DataLoader(rows, 4, sampler=kept))
+        epoch(DataLoader(rows.clone(), 4, sampler=WeightedRandomSampler((rows >= 0).float(), 99)))
+        epoch(DataLoader(rows.clone(), batch_sampler=[kept[n : n + 6] for n in range(0, 60, 6)]))
+        epoch(DataLoader(labels(62, at61=-1), 4, drop_last=True))
+        """,
+        [60, 60, 60, 60],
+    ),
+    "batches that the loop over a stream skips": (
+        """
+        class Stream(IterableDataset):
+            def __iter__(self): return iter(labels(90, at40=-1, at70=-1))
+        for y in DataLoader(Stream(), 4):
+            if y.min() >= 0: step(y)
+        """,
+        [90],
+    ),
+    "a model on the meta device beside the real one": (
+        """
+        shadow = nn.Linear(2, 3, device="meta")
+        for y in DataLoader(labels(40), 4):
+            shadow(torch.ones(len(y), 2, device="meta") * y.to("meta")[:, None]); step(y)
+        """,
+        [40],
+    ),
+    "a file that the job writes again once it has dropped its dataset": (
+        """
+        import h5py
+        class Rows(Dataset):
+            def __init__(self): self.file = h5py.File("rows.h5")
+            def __len__(self): return 40
+            def __getitem__(self, i): return self.file["y"][i]
+        for _ in range(2):
+            with h5py.File("rows.h5", "w") as file: file["y"] = labels(40).numpy()
+            epoch(DataLoader(Rows(), 4))
+        """,
+        [40, 40],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CLEAN)
+def test_a_healthy_job_is_called_clean(tmp_path, case):
+    status, report = scanned(tmp_path, CLEAN[case][0])
+    assert (status, report["audit"]["left_out"]) == (0, []), report["verdict"]
+    assert [each["checked"] for each in report["audit"]["loaders"]] == CLEAN[case][1]
+
+
+def test_the_loaders_of_two_scripts_are_kept_apart(tmp_path):
+    first = "import torch\nfor y in torch.utils.data.DataLoader([1] * 29 + [5], 2):\n"
+    write_script(tmp_path, first + "    torch.nn.functional.one_hot(y, 3)", "first.py")
+    source = TRAINING + "epoch(DataLoader(labels(60, at41=7), 4))"
+    _, report = scan(tmp_path, source, launcher=("sh", "-c", "python first.py; python $0"))
+    assert listed(report) == [[29], [41]]

@@ -57,6 +57,7 @@ class Cause:
     fix: str | None = None
     in_verdict: bool = False  # the verdict gives the summary already
     restating: tuple[int, ...] = ()  # which of `evidence` only repeat the pinpoint or the verdict
+    quoted_data: tuple[str, ...] = ()  # what its texts quote of the user's data, such as a file
 
 
 @dataclass(frozen=True)

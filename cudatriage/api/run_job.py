@@ -21,7 +21,7 @@ from cudatriage.facts.run_facts import AttemptResult, Ending
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.report import NextStep, Report
 from cudatriage.runner.attempt import RunContext, run_attempt
-from cudatriage.runner.attempt_files import touched_files
+from cudatriage.runner.attempt_files import touched_files, upload_in
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.command import own_resume_option, rerun_line
 from cudatriage.runner.folder import DEFAULT_PARENT, RunFolder
@@ -88,6 +88,8 @@ def rerun(request: Request, say: Callable[[str], None]) -> Iterator[tuple[Report
                     result, judgement.open_crash, settings, request.trace, job_input.was_used_up()
                 )
             )
+            if plan and (upload := upload_in(request.command)):
+                plan = dataclasses.replace(plan, obstacle=f"{upload}, so leave out the wrapper")
             report = _report(request, judgement, plan, folder, troubles)
             report = with_files(
                 report, touched_files(folder.path, settings.launch), str(folder.path)

@@ -254,7 +254,7 @@ def _check_expressions(file: _File, database: Database) -> None:
         from cudatriage.diagnosis.causes.expressions import names_in
 
         try:
-            unknown = names_in(text) - {*_FACT_NAMES, *database.terms, "mentions", "clue"}
+            unknown = names_in(text) - {*_FACT_NAMES, *database.terms, "mentions", "clue", "known"}
         except ValueError as error:
             raise file.refuse(f"this is not valid: {error}", here, key) from None
         if unknown:

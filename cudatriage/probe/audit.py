@@ -152,11 +152,14 @@ class Auditor:
         return owners.of(ref), owners.samples
 
     def _add(self, group: AuditEntry, sample: Sample | None, count: int, need: Requirement) -> None:
-        group = dataclasses.replace(group, dataset=self._add_sample(sample) if sample else None)
+        name, is_new = self._add_sample(sample) if sample else (None, False)
+        group = dataclasses.replace(group, dataset=name)
         if group not in self._listed and len(self._listed) >= MOST_GROUPS:
             group = dataclasses.replace(group, value=None)
         listed, entry = self._listed.setdefault(group, set()), self._new_entries.get(group, group)
         entry = dataclasses.replace(entry, count=entry.count + count)
+        if sample is not None and is_new:
+            entry = dataclasses.replace(entry, first_seen=(*entry.first_seen, sample.index))
         if sample is None:
             self._new.unattributed += count
         elif sample.index not in listed and len(listed) < LISTED_PER_GROUP:
@@ -165,14 +168,15 @@ class Auditor:
             entry = dataclasses.replace(entry, listed=(*entry.listed, (sample.index, path)))
         self._new_entries[group] = entry
 
-    def _add_sample(self, sample: Sample) -> str:
-        """Gives the name of its dataset: class and size, which every rank agrees on."""
+    def _add_sample(self, sample: Sample) -> tuple[str, bool]:
+        """Gives its dataset's class and size, which every rank agrees on, and whether it is new."""
         size = datasets.size_of(sample.batch.dataset)
-        name = f"{type(sample.batch.dataset).__name__} of {size}"
+        name = f"{sample.batch.parts.kind.__name__} of {size}"
         self._new.sizes[name] = size
-        if sample.index >= 0 and self._seen[name].add(sample.index):
+        is_new = sample.index >= 0 and self._seen[name].add(sample.index)
+        if is_new:
             self._new.samples.setdefault(name, []).append(sample.index)
-        return name
+        return name, is_new
 
     def flush(self) -> None:
         new, self._new, self._flushed_at = self._new, AuditIncrement(), time.monotonic()

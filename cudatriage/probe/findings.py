@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .checks.checker import Policy
 from .checks.violation import Call, Violation
-from .context.stack import LiveFrames, is_user
+from .context.stack import LiveFrames, is_user, may_catch_index_error
 from .data import fetcher
 from .errors import stopped_op
 from .investigation import Investigation, investigate
@@ -23,6 +23,14 @@ from .provenance.lookup import JobHistory
 HOST_ERRORS_PER_LINE = 3  # after that the job is clearly handling them, and they are slow to study
 
 
+def is_on_device(call: Call, seems_on_device: Callable[[Tensor], bool | None]) -> bool | None:
+    """Whether a GPU would have run the call. None where the CPU fallback cannot tell."""
+    answers = [seems_on_device(tensor) for tensor in call.tensors] if call.on_host else [True]
+    # An index on the host may go with a tensor on the device, but not the other way round.
+    is_on_host = False in (answers[:1] if call.name.startswith(("__", "index_put")) else answers)
+    return True if True in answers else False if is_on_host else None
+
+
 class FindingWriter:
     def __init__(
         self,
@@ -31,7 +39,7 @@ class FindingWriter:
         emit: Callable[[Record], None],
         note: Callable[[str], None],
     ) -> None:
-        self.seems_on_device: Callable[[Tensor], bool] = lambda tensor: False
+        self.seems_on_device: Callable[[Tensor], bool | None] = lambda tensor: False
         self.ends_the_job = False  # a supervisor will stop it at its first finding
         self.recording = RecordPolicy(self._investigate, emit, capsules)
         self._capsules, self._history, self._emit, self._note = capsules, history, emit, note
@@ -40,13 +48,13 @@ class FindingWriter:
         self._host_policy = RaisePolicy(self._record_host_finding, host_errors=True)
         self._host_errors: collections.Counter[object] = collections.Counter()
         self._host_capsule: list[str] = []
-
-    def is_on_device(self, call: Call) -> bool:
-        return not call.on_host or any(map(self.seems_on_device, call.tensors))
+        self._is_unsure = False  # of the device, for the latest violation
 
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         """For host tensors torch raises an ordinary error, which a healthy job may be handling."""
-        if self.is_on_device(call):
+        on_device = is_on_device(call, self.seems_on_device)
+        self._is_unsure = on_device is None
+        if on_device or (self._is_unsure and not may_catch_index_error(stack)):
             return self._policy
         frame = next(filter(is_user, stack), None)
         line = frame and (frame.f_code, frame.f_lineno)
@@ -76,7 +84,9 @@ class FindingWriter:
         while capsules and self._host_capsule:  # the job went on, so that was not its crash
             with contextlib.suppress(OSError):
                 os.remove(self._host_capsule.pop())
-        return investigate(violation, self._history, self._note, capsules)
+        work = investigate(violation, self._history, self._note, capsules)
+        work.facts.device_unsure = self._is_unsure
+        return work
 
     def _record_host_finding(self, violation: Violation) -> Investigation:
         work = self._investigate(violation, self._capsules)

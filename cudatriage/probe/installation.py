@@ -27,14 +27,13 @@ from .hooks import events
 from .hooks.events import Topic
 from .hooks.file_reads import hook_memmaps
 from .hooks.loaders import hook_loaders
-from .hooks.ops import intercept, overloads, remove_kernels, switch
+from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
 from .investigation import Investigation, investigate
 from .policies import RaisePolicy
 from .provenance.batches import Batch
 from .provenance.lookup import JobHistory
 from .thread_state import in_loader, state
-from .watching.redelivery import Redelivery
 from .watching.trace_window import TraceWindow
 
 RETURNING_GUARD_SECONDS = 10.0
@@ -61,9 +60,7 @@ class Installation:
         self._defer: Callable[[Call, list[Requirement]], None] | None = None
         self.uses_window = True
         self.window = TraceWindow(self.history, lambda text: self._note(text))
-        self.redelivery: Redelivery | None = None
         self._awaiting_backward: Optimizer | None = None
-        self._is_held_back = False
         self._guards: list[str | None] = []  # the capsule folder of each open guard
         self._enforcement: Enforcement | None = None  # None while nobody wants checks
         self._checkers: dict[Any, OpChecker] = {}
@@ -81,6 +78,7 @@ class Installation:
         """With `defer`, a call outside a window or a guard is handed to that, and not judged."""
         with self._lock:
             self._defer, self.window.on_change = defer, self._enforce
+            self.history.training.saw_start = True
             self._run_policy, self._note, self._host_is_device = policy, note, host_is_device
             self._enforce()
 
@@ -138,6 +136,7 @@ class Installation:
                 self._has_kernels = True
                 for op, checker in self._checkers.items():
                     intercept(op, checker)
+                keep_results_under_modes()
             if not self._hooked:
                 self._hooked = True
                 for check in CHECKS:
@@ -169,7 +168,6 @@ class Installation:
 
     def _before_step(self, start: events.StepStart) -> None:
         self.history.training.track(start.optimizer)
-        self._is_held_back = False
         if start.has_closure:
             self._awaiting_backward = start.optimizer
         else:
@@ -191,20 +189,12 @@ class Installation:
         training = self.history.training
         if not training.tests_weights:
             return
-        weights, is_spoiled = (
-            training.watched_by(optimizer),
-            training.has_spoiled_gradient(optimizer),
-        )
-        if self.redelivery is not None and training.non_finite_since is None:
-            self._is_held_back = self.redelivery.holds_back(optimizer, weights, is_spoiled)
-        self.weights_updating.publish(weights)
+        training.test_gradients(optimizer)
+        self.weights_updating.publish(training.watched_by(optimizer))
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._awaiting_backward = None
-        if not self._is_held_back:
-            self.weights_updated.publish(self._observe(self._update_by, optimizer) or Update())
-        if self.redelivery is not None:
-            self.redelivery.step_finished()
+        self.weights_updated.publish(self._observe(self._update_by, optimizer) or Update())
         if self.window.is_open:
             self._observe(self._end_step, None)
 
@@ -232,8 +222,6 @@ class Installation:
 
     def _add_batch(self, delivery: events.Delivery) -> None:
         batch = self.history.batches.add(delivery)
-        if self.redelivery is not None:
-            self.redelivery.batch_added(batch, delivery)
         if self.uses_window:
             self.window.batch_added(batch)
         self.batch_added.publish(batch)

@@ -165,6 +165,7 @@ class Investigation:
         if values.is_floating_point():
             training.test_all_weights()
             self.facts.poisoned_at = training.non_finite_since
+            self.facts.followed_weights = training.followed_weights
         if isinstance(found.value, str):
             self.facts.bad_weight = self._site.non_finite_weight
 

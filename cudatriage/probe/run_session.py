@@ -16,14 +16,14 @@ from .checks.requirement import Requirement
 from .checks.violation import Call
 from .context.stack import LiveFrames, job_stack, may_catch_index_error
 from .data import fetcher
-from .findings import FindingWriter
+from .findings import FindingWriter, is_on_device
 from .hooks import events
 from .hooks.file_reads import hook_opens
 from .installation import Update, installation
 from .investigation import Investigation
 from .notes import Notes
 from .policies import ReplacePolicy
-from .protocol.records import Change, Record, Suspect
+from .protocol.records import Record, Suspect
 from .protocol.settings import Settings
 from .provenance.op_log import OpLog, OpSite
 from .provenance.tracer import Tracer
@@ -32,7 +32,6 @@ from .provenance.value_path import trace_back
 from .sources.sample_reads import note_opened
 from .tensors import FINITE, NAN, first_true, is_dense, non_finite, worst
 from .thread_state import run_apart
-from .watching.redelivery import Redelivery
 
 MOST_SUSPECTS = 300
 
@@ -51,7 +50,7 @@ class RunSession:
         self.auditor = Auditor(self._history, emit, self._note) if settings.keep_going else None
         self.explain = self._findings.explain
 
-    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool]) -> None:
+    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool | None]) -> None:
         self._findings.seems_on_device = seems_on_device
         self._findings.ends_the_job = self._settings.supervised
         fetcher.process.is_expendable = self._settings.keep_going
@@ -70,23 +69,16 @@ class RunSession:
         installation.uses_window = self._trace_from is None and self._settings.first_trace
         installation.start_run(self._policy_for, self._note, host_is_device)
         if installation.uses_window:
-            self._use_window()
+            installation.window.set_up(is_thorough=True, may_compile=self._settings.keep_compile)
         self._trace_if_due()
-
-    def _use_window(self) -> None:
-        window = installation.window
-        window.set_up(is_thorough=True, may_compile=self._settings.keep_compile)
-        # With no supervisor, this may be a run whose results are to be kept.
-        if self._settings.supervised:
-            installation.redelivery = Redelivery(
-                self._history, window, lambda text: self._emit(Change(text))
-            )
 
     def _policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         if self.auditor is None:
             return self._findings.policy_for(call, stack)
         # A stand-in would keep an error about host tensors from its handler.
-        is_handled = not self._findings.is_on_device(call) and may_catch_index_error(stack)
+        is_handled = not is_on_device(
+            call, self._findings.seems_on_device
+        ) and may_catch_index_error(stack)
         return None if is_handled else self._replace
 
     def _trace_if_due(self) -> None:

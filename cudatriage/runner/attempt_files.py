@@ -19,12 +19,17 @@ def prepare_files(
 ) -> file_listener.FileListener | None:
     """Gives the listener to start the job under. Where there can be none, it makes copies."""
     first, journal = _journal(settings, 1), _journal(settings, settings.attempt)
+    if settings.disposable and (upload := upload_in(command)):
+        raise TriageError(
+            f"will not start the command: {upload}, and this run's results are not to be used. "
+            "Give cudatriage the python command itself"
+        )
     if settings.attempt > 1 and not first.is_marked(UNDO_WANTED):
         first.mark(REDO_WANTED)
         undo.undo(first)  # for as long as this attempt runs
     if file_listener.is_available():
         return file_listener.FileListener(journal, settings.spare_dir)
-    targets = shell_commands.changed_paths(command, os.getcwd(), os.environ)
+    targets = shell_commands.changes_by(command, os.getcwd(), os.environ).paths
     try:
         advance_copies.copy_targets(journal, targets)
     except OSError as error:
@@ -37,6 +42,12 @@ def prepare_files(
     places = [*map(str, crash_logs), os.curdir, *filter(os.path.exists, named)]
     advance_copies.copy_nearby(journal, places)
     return None
+
+
+def upload_in(command: Sequence[str]) -> str | None:
+    """Why the command's writes could not all be undone."""
+    uploads = shell_commands.changes_by(command, os.getcwd(), os.environ).uploads
+    return f"it uploads with {uploads[0]}, which cannot be undone" if uploads else None
 
 
 def settle_files(settings: Settings, processes: Sequence[Process], ending: Ending | None) -> None:

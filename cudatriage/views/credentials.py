@@ -65,7 +65,9 @@ _NO_SECRET = re.compile(
 )
 _SERVICES = "api|auth|access|secret|private|wandb|hf|hub|huggingface|github|gitlab|openai|aws"
 # Matched against the end of a name, in lower case and without its separators.
-_PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|passphrase|(?:db|mysql|redis|smtp)(?:pass|pwd))$")
+_PASSWORD_NAME = re.compile(
+    r"(?:passw(?:or)?d|passphrase|^pw|(?:db|mysql|redis|smtp)(?:pass|pwd))$"
+)
 _KEY_NAME = re.compile(
     rf"""(?: secret | secretkeybase | credential | authorization | cookie | connectionstring
     | (?:{_SERVICES}|account|license|subscription|encryption|signing|master)key

@@ -1,4 +1,4 @@
-"""Taking secrets and user names out of a report that will be shared."""
+"""Taking the user's data, secrets and user names out of a report that will be shared."""
 
 import dataclasses
 import re
@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from cudatriage.report import Report
 from cudatriage.views.credentials import REDACTED, kind_of_named, remove_secrets
 from cudatriage.views.phrases import counted
+from cudatriage.views.private_data import without_data
 from cudatriage.views.strings import map_text
 
 USER = "USER"
 USER_NAME = "user name"
-STAYS = (
-    "Host names, file and project names, lines of code and any data that the job printed stay in."
-)
+STAYS = "Host and project names, lines of code and whatever else the job printed stay in."
 # What was found in one place is looked for in all others, within these bounds.
 MOST_REPEATED = 50
 REPEATED_LENGTHS = range(6, 200)
@@ -37,11 +36,15 @@ _ALLOWED_VARIABLES = re.compile(
     | ACCELERATE_(?:MIXED_PRECISION|USE_\w+)""",
     re.VERBOSE,
 )
+# A one-letter option does not say what it takes, so its value stays only as a number or a path.
+_SAYS_NOTHING = re.compile(r"-[^\Wcmu]")
+_HARMLESS = re.compile(r"-.*|[\d.,e-]{1,5}|[\w./\\~-]*(?:[/\\][\w.-]*|\.[a-z]{1,5})|cuda|cpu")
 _CREDENTIAL_WORD = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CRED")
 
 
 def redact(report: Report) -> tuple[Report, str]:
     """The report without its secrets, and a sentence that says what is gone."""
+    report, pieces_of_data = without_data(report)
     redactor = _Redactor()
     report = dataclasses.replace(
         report,
@@ -51,9 +54,9 @@ def redact(report: Report) -> tuple[Report, str]:
         # As one text, because a private key spans lines.
         excerpt=("\n".join(report.excerpt),) if report.excerpt else (),
     )
-    report = redactor.remove_repeats(map_text(redactor.without_excerpt(report), redactor.text))
+    report = redactor.remove_repeats(map_text(report, redactor.text))
     excerpt = tuple(line for text in report.excerpt for line in text.split("\n"))
-    return dataclasses.replace(report, excerpt=excerpt), redactor.account()
+    return dataclasses.replace(report, excerpt=excerpt), redactor.account(pieces_of_data)
 
 
 class _Redactor:
@@ -66,15 +69,6 @@ class _Redactor:
 
     def text(self, text: str) -> str:
         return _HOME.sub(self._anonymous, remove_secrets(text, self._note))
-
-    def without_excerpt(self, report: Report) -> Report:
-        """A sample's text is the user's data, whatever it says."""
-        found = report.pinpoint
-        if found is None or found.source is None or found.source.excerpt is None:
-            return report
-        self._note("excerpt", "")
-        source = dataclasses.replace(found.source, excerpt=None)
-        return dataclasses.replace(report, pinpoint=dataclasses.replace(found, source=source))
 
     def named(self, name: str, value: str) -> str:
         kind = kind_of_named(name)
@@ -90,6 +84,9 @@ class _Redactor:
             takes_value = before.startswith("-") and "=" not in before
             if takes_value and kind_of_named(before) and not argument.startswith("--"):
                 yield self.named(before, argument)
+            elif _SAYS_NOTHING.fullmatch(before) and not _HARMLESS.fullmatch(argument):
+                self._note("unexplained argument", argument)
+                yield REDACTED
             elif equals and " " not in name and kind_of_named(name):
                 yield f"{name}={self.named(name, value)}"
             else:
@@ -117,11 +114,13 @@ class _Redactor:
             report = _substitute(report, rf"{in_path}|(?<![\w.-]){name}(?=@\w)", USER)
         return report
 
-    def account(self) -> str:
+    def account(self, pieces_of_data: int) -> str:
         kinds = [*self._kinds.values(), *[USER_NAME] * len(self._users)]
         gone = [counted(kinds.count(kind), kind) for kind in sorted(set(kinds))]
         if self._variables_dropped:
             gone.append(counted(self._variables_dropped, "environment variable"))
+        if pieces_of_data:
+            gone.append(f"{counted(pieces_of_data, 'piece')} of your data")
         if not gone:
             return f"Checked for tokens, keys and user names: none was found. {STAYS}"
         return f"Removed for sharing: {', '.join(gone)}. `--no-redact` keeps everything. {STAYS}"

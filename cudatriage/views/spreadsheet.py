@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 
 from cudatriage.report import AuditLoader, BadSample, Report, SampleSource
@@ -9,7 +10,8 @@ from cudatriage.views import phrases
 from cudatriage.views.strings import one_line, printable
 
 HEADINGS = "loader sample value elements op where file line row ids inferred error".split()
-_STARTS_A_FORMULA = tuple("=+-@")
+# Where a formula would start, also for a spreadsheet that splits at semicolons, and `007`.
+_NOT_READ_AS_TEXT = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+@-])|^(?=[\d.,/:eE+-]*\d$)')
 
 
 def render_csv(report: Report) -> str:
@@ -48,5 +50,4 @@ def _as_text(cell: object) -> object:
     """A spreadsheet would run a file that is named `=cmd()`, unless an apostrophe leads it."""
     if not isinstance(cell, str):
         return cell
-    text = one_line(printable(cell))
-    return f"'{text}" if text.startswith(_STARTS_A_FORMULA) else text
+    return _NOT_READ_AS_TEXT.sub("'", one_line(printable(cell)))

@@ -460,12 +460,15 @@ def test_the_next_step_reruns_the_logs_own_command_safely_quoted():
     assert shlex.split(step.command)[-1] == "my job;.py"
 
 
-@pytest.mark.parametrize(
-    "stack", ["PyTorch version: 1.13.1\n", "import mxnet\n", "Python 3.8.10\n"]
-)
+@pytest.mark.parametrize("stack", ["PyTorch version: 1.6.0\n", "import mxnet\n", "Python 3.6.10\n"])
 def test_the_check_leads_where_the_probe_cannot_enter(stack):
     report = triage(stack + CRASH)
     assert report.next_step.command == report.events[0].causes[0].check
+
+
+@pytest.mark.parametrize("stack", ["PyTorch version: 1.13.1\n", "Python 3.8.10\n"])
+def test_an_old_job_that_can_be_probed_is_offered_a_rerun(stack):
+    assert triage(stack + CRASH).next_step.command.startswith("cudatriage run --")
 
 
 def test_a_throughput_line_does_not_make_a_job_mxnet():

@@ -96,7 +96,7 @@ CASES = {
         "model = nn.Linear(1, 1).apply(lambda m: m.bias.data.fill_(torch.nan))\n"
         "torch.bernoulli(model(torch.ones(1)))",
         "non-finite",
-        "checkpoint",
+        "how it is loaded or initialised",
     ),
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cudatriage.probe.files.advance_copies import MOST_TARGET_FILES
-from cudatriage.probe.files.shell_commands import changed_paths
+from cudatriage.probe.files.shell_commands import changes_by
 from cudatriage.runner.file_listener import SWITCH, is_available
 from tests.support import cudatriage
 
@@ -37,7 +37,7 @@ def test_any_file_calls_once_undone_leave_the_tree_as_it_was(tmp_path, first, he
     ],
 )
 def test_the_paths_that_a_script_changes(script, paths):
-    found = changed_paths(["sh", "-c", script], "/job", {"HOME": "/home/me"})
+    found = changes_by(["sh", "-c", script], "/job", {"HOME": "/home/me"}).paths
     assert list(found) == [os.path.join("/job", p.replace("_", " ")) for p in paths.split()]
 
 
@@ -46,7 +46,7 @@ def test_any_text_can_be_read_as_a_script(tmp_path):
     pieces = [*"\"'`$(){}<>|&;=\\\n #*", "rm", "cp", "cd", "bash", "-c", " ", "a"]
     for _ in range(2000):
         text = "".join(chance.choices(pieces, k=12))
-        assert all(map(os.path.isabs, changed_paths(["sh", "-c", text], str(tmp_path), {})))
+        assert all(map(os.path.isabs, changes_by(["sh", "-c", text], str(tmp_path), {}).paths))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A healthy job stays as it is, and a report claims no more than is known."""
 
 import bz2
+import gzip
 import shutil
 import subprocess
 import sys
@@ -200,3 +201,38 @@ def test_an_archive_with_nothing_readable_is_an_error(tmp_path):
     (tmp_path / "crash.log.bz2").write_bytes(bz2.compress(LOSS_ASSERT.encode() * 99)[:80])
     done = cudatriage("crash.log.bz2", cwd=tmp_path)
     assert done.returncode == 2 and "cut off or damaged" in done.stderr
+
+
+CAUGHT = """
+import threading, torch
+table, ids = torch.zeros(4).cuda() + 1, torch.tensor([0, 4]).cuda() + 0
+def evaluate():
+    try:
+        with torch.no_grad():
+            {call}
+    except Exception as error:
+        print("caught")
+{start}
+"""
+
+
+@pytest.mark.parametrize(
+    "start", ["evaluate()", "thread = threading.Thread(target=evaluate); thread.start()"]
+)
+def test_a_fault_that_the_job_catches_is_a_finding_with_its_doubt(tmp_path, start):
+    done, report = run_script(tmp_path, CAUGHT.format(call="table[ids]", start=start))
+    assert (done.returncode, report["pinpoint"]["value"]) == (1, 4)
+    assert any("could not tell whether those tensors" in text for text in report["warnings"])
+
+
+def test_one_on_tensors_that_were_brought_to_the_host_is_none(tmp_path):
+    source = CAUGHT.format(call="table.cpu()[ids.cpu()]", start="evaluate()")
+    done, report = run_script(tmp_path, source)
+    assert (done.returncode, done.stdout, report["events"]) == (0, "caught\n", [])
+
+
+def test_a_cut_archive_gives_the_crash_that_it_holds(tmp_path):
+    packed = gzip.compress(("step 1 loss=0.5\n" * 5000 + LOSS_ASSERT * 3).encode())
+    (tmp_path / "job.log.gz").write_bytes(packed[:-8])
+    report = triage(tmp_path / "job.log.gz")
+    assert (report.events[0].family, report.events[0].count) == ("class-target", 3)

@@ -139,6 +139,7 @@ NAN_HUNT = dataclasses.replace(
         index=(2, 5, 7),
         value="nan",
         bad_count=12,
+        valid_min=0,
         requirement="0 to 1",
         site=Frame("train.py", 44, "main", "loss = bce(scores, masks)"),
         module="head.score",
@@ -213,12 +214,16 @@ EXAMPLES = {
 }
 
 
+_DATA_FIELDS = "files entries loaded_from path paths sample_path quoted_data".split()
+
+
 def filled(text, items=2, number=1, kind=Report):
     """A report with `text` in every string, `number` in every number, and no field left out."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
         fields = typing.get_type_hints(kind).items()
-        return kind(**{name: filled(text, items, number, part) for name, part in fields})
+        own = dict.fromkeys(_DATA_FIELDS, f"{text}~")  # or every sentence would quote the data
+        return kind(**{n: filled(own.get(n, text), items, number, part) for n, part in fields})
     if origin in (types.UnionType, typing.Union):
         return filled(text, items, number, parts[0])
     if origin is tuple:

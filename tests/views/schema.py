@@ -13,9 +13,9 @@ ADDED_LATER = {
     "Report": {"files"},
     "Pinpoint": {"source", "library_site"},
     "Link": {"library_site", "module"},
-    "Audit": {"loaders"},
+    "Audit": {"loaders", "left_out"},
     "AuditGroup": {"dataset", "cause"},
-    "Cause": {"in_verdict", "restating"},
+    "Cause": {"in_verdict", "restating", "quoted_data"},
     "NextStep": {"gives_fix"},
 }
 

@@ -1,5 +1,6 @@
 """The schema, the manual's list of fields and old saved reports, all held to the report's types."""
 
+import dataclasses
 import json
 import re
 
@@ -85,3 +86,9 @@ def test_a_stored_report_of_format_1_opens_whole():
     report = Report.from_json(FORMAT_1.read_bytes())
     for format in ("text", "markdown", "html"):
         assert "input[2, 5, 7] = NaN" in views.render(report, format)
+
+
+def test_a_saved_report_opens_again_at_any_size(tmp_path):
+    report = dataclasses.replace(reports.PINPOINT, notes=("a long note " * 2_000_000,))
+    (tmp_path / "report.json").write_text(report.to_json())
+    assert triage(tmp_path / "report.json") == report

@@ -61,7 +61,7 @@ def test_the_answer_is_in_view_and_the_details_are_folded():
             "nan-hunt",
             "1. `boxes.py:14` `side = area.sqrt()` (sqrt: turned -3.5 into NaN at step 118)",
         ),
-        ("audit", "| `255` | 6 | 0, 7-9 | `masks/7.png` |"),
+        ("audit", "| `255` | 6 | 0, 7-9 | `[redacted].png` |"),
         ("pinpoint", "`python train.py --data 'my birds'`"),
     ],
 )

@@ -202,7 +202,7 @@ def test_text_that_would_stall_a_backtracking_pattern_is_read_to_its_end(unit):
 )
 def test_everyday_secrets_go_and_the_footer_says_what_stays(line, secret):
     text = views.render(Report(excerpt=(line.format(secret),)), "markdown")
-    assert secret not in text and "Host names, file and project names" in text
+    assert secret not in text and "Host and project names" in text
 
 
 @pytest.mark.parametrize(

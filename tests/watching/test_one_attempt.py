@@ -1,4 +1,4 @@
-"""The tripwire and redelivery, with which the first attempt finds the sample and the origin."""
+"""Finding the sample and the origin in as few attempts as will do."""
 
 import json
 
@@ -9,7 +9,7 @@ from cudatriage.probe.data.held import LoaderParts
 from cudatriage.probe.hooks.events import Epoch
 from cudatriage.probe.provenance.batches import Batch, Field
 from cudatriage.probe.watching.tripwire import Tripwire
-from tests.probe.jobs import probe
+from tests.probe.jobs import probe, trace
 from tests.support import run_script
 
 
@@ -91,27 +91,35 @@ L.Trainer(
     [PLAIN, *(pytest.param(each, marks=pytest.mark.slow) for each in (TRAINER, LIGHTNING))],
     ids=["plain", "Trainer", "Lightning"],
 )
-def test_a_nan_gradient_is_traced_by_repeating_its_step(tmp_path, loop, accumulate):
-    job = probe(tmp_path, MODEL + loop.format(accumulate=accumulate), supervised=True)
+def test_a_nan_gradient_is_traced_from_the_step_that_made_it(tmp_path, loop, accumulate):
+    job = trace(tmp_path, MODEL + loop.format(accumulate=accumulate))
     found = job.pinpoint
-    assert (found.origin.line, found.origin.backward, found.sample) == (
-        job.line("origin"),
-        True,
-        57,
-    )
-    assert job.finding.trace_from is None
-    if loop is PLAIN:
-        assert (len(job.all("change")), found.step) == (1, 28 // accumulate + 1)
+    assert (found.origin.line, found.origin.backward) == (job.line("origin"), True)
+    assert found.sample == 57
 
 
 def test_a_nan_that_depends_on_dropout_recurs(tmp_path):
     source = MODEL.replace("(x * self", "(F.dropout(x, 0.1) * self").replace("rows[57] = 0", "")
-    job = probe(
-        tmp_path,
-        source + PLAIN.format(accumulate=1).replace("rows", "rows.repeat(9, 1)"),
-        supervised=True,
-    )
-    assert job.all("change") and job.pinpoint.origin.line == job.line("origin")
+    job = trace(tmp_path, source + PLAIN.format(accumulate=1).replace("rows", "rows.repeat(9, 1)"))
+    assert job.pinpoint.origin.line == job.line("origin")
+
+
+def test_a_job_that_rolls_back_its_own_nan_step_gets_each_batch_once(tmp_path):
+    loop = """
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=48)
+seen = []
+for x in DataLoader(rows, 2):
+    before = net.scale.detach().clone()
+    net(x)["loss"].backward()
+    optimizer.step(); optimizer.zero_grad(); schedule.step()
+    if not net.scale.isfinite().all():
+        net.scale.data.copy_(before); optimizer.state.clear()
+    seen.append(x)
+assert torch.equal(torch.cat(seen), rows)
+"""
+    job = probe(tmp_path, MODEL + loop, supervised=True)
+    assert job.all("change") == job.all("finding") == []
 
 
 def test_a_nan_that_does_not_recur_still_reaches_its_crash(tmp_path):

@@ -262,3 +262,31 @@ def test_a_nearly_full_disk_is_left_to_the_job(tmp_path):
         assert (done.returncode, (tmp_path / "last.pt").stat().st_size) == (0, 9 << 19)
     finally:
         subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_nan_weights_are_not_blamed_on_a_checkpoint_that_nobody_saw(tmp_path):
+    source = """
+        net = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(40):
+            loss = F.binary_cross_entropy(net(torch.ones(2, 1)).sigmoid(), torch.ones(2, 1))
+            (loss + (net.bias * (step != 30)).abs().sqrt().sum()).backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    _, report = watch(tmp_path, source, "--device", "cpu", env={})
+    (cause,) = report["events"][0]["causes"]
+    assert cause["summary"].endswith("holds NaN. When and how it got there was not measured.")
+    assert report["pinpoint"]["origin"] is None
+
+
+def test_a_traced_step_keeps_the_bits_of_singular_values(tmp_path):
+    source = """
+        for x in DataLoader(torch.randn(4, 40, 40), 2):
+            found = [torch.linalg.svdvals(x), torch.linalg.eigvalsh(x), torch.linalg.cond(x)]
+            found += [torch.linalg.matrix_norm(x, 2), torch.linalg.eigvals(x).real]
+            weights = x.clone().requires_grad_()
+            torch.linalg.svdvals(weights).sum().backward()
+            print([hash(tuple(each.flatten().tolist())) for each in (*found, weights.grad)])
+    """
+    done, _ = watch(tmp_path, source, "--device", "cpu")
+    assert done.stdout == plain(tmp_path, source).stdout != ""

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
+from cudatriage.diagnosis.causes.unmeasured import unmeasured_in
 from cudatriage.probe.protocol.records import Finding, Measurements
 from cudatriage.report import Frame, Link, Number, Pinpoint, SampleSource, format_number
 
@@ -12,8 +13,9 @@ _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 @dataclass
 class CauseFacts(Measurements):
-    """What is not known is None. A log gives only `family` and the last group."""
+    """What is absent or not known is None. A log gives only `family` and the last group."""
 
+    unmeasured: tuple[str, ...] = ()  # the names of those of which nobody can tell
     family: str = "other-assert"
     op: str = ""
     name: str = "the tensor"
@@ -111,6 +113,7 @@ def facts_of(finding: Finding, audited: bool) -> CauseFacts:
     if origin is not None and (inner := origin.library_site):
         facts.origin_library = re.split(r"[/\\]", re.split(r"-packages.", inner.file)[-1])[0]
         facts.origin_at = short_place(inner) + (f" (in {origin.module})" if origin.module else "")
+    facts.unmeasured = tuple(dict.fromkeys(unmeasured_in(finding, vars(facts))))
     return facts
 
 

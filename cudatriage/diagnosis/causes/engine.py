@@ -1,5 +1,6 @@
 """Chooses the rules that apply to a failure, finds their clues, and ranks them."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
+from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG
 from cudatriage.diagnosis.database import CauseRule, Clue, Database, Signature, SignatureCause
 from cudatriage.facts.log_facts import LogFacts, Sighting, find, shorten
 from cudatriage.report import Cause, Frame
@@ -17,6 +19,7 @@ from cudatriage.report import Cause, Frame
 _HEAD_START = 1.1  # what each of the first two places is worth, in clue weights
 _CALL_FOLDERS = 5  # enough to reach the name of a library from its deepest files
 _TORCH_FILE = re.compile(r"(?:^|[/\\])torch[/\\]")
+_FROM_A_LOG = ("family", *OF_A_LOG)
 TELLING_WEIGHT = 3  # below this, the clues are only hints
 
 
@@ -74,7 +77,7 @@ class CauseEngine:
         try:
             if not all(self._evidence(self.database.clues[name]) for name in rule.needs):
                 return None
-            if rule.when and not self._evaluate(rule.when):
+            if rule.when and not self._holds(rule.when):
                 return None
             summary, check, fix = map(self._fill, (rule.summary, rule.check, rule.fix))
             if summary is None or fix is None:
@@ -88,10 +91,10 @@ class CauseEngine:
 
     # Jinja is imported late, as it would add a quarter to the time of a short log.
 
-    def _evaluate(self, expression: str) -> Any:
-        from cudatriage.diagnosis.causes.expressions import evaluate
+    def _holds(self, condition: str) -> bool:
+        from cudatriage.diagnosis.causes.expressions import holds
 
-        return evaluate(expression, self._names)
+        return holds(condition, self._measured)
 
     def _fill(self, text: str) -> str | None:
         if "{{" not in text and "{%" not in text:
@@ -106,15 +109,25 @@ class CauseEngine:
         found = [(clue, text) for clue, text in holding if not clue.orders_only]
         evidence = tuple(text for _, text in found)
         restating = tuple(at for at, (clue, _) in enumerate(found) if clue.restates)
+        facts, said = self.facts, " ".join((cause.summary, cause.fix, *evidence))
+        private = (facts.sample_path, facts.row, facts.token, facts.unshared_class)
+        quoted = tuple(piece for piece in private if piece and piece in said)
         judged = Cause(
-            cause.id, cause.summary, evidence, cause.check or None, cause.fix, False, restating
+            cause.id,
+            cause.summary,
+            evidence,
+            cause.check or None,
+            cause.fix,
+            False,
+            restating,
+            quoted,
         )
         weight, score = (sum(clue.weight for clue, _ in some) for some in (found, holding))
         return RankedCause(judged, weight, score, None)
 
     def _evidence(self, clue: Clue) -> str | None:
         if clue.when:
-            return self._fill(clue.says) if self._evaluate(clue.when) else None
+            return self._fill(clue.says) if self._holds(clue.when) else None
         quote = self._quote(clue)
         return quote and (f"{clue.says}: {quote}" if "`" in quote else f"{clue.says}: `{quote}`")
 
@@ -148,12 +161,12 @@ class CauseEngine:
 
     @functools.cached_property
     def _names(self) -> dict[str, Any]:
-        """What an expression can use: the known facts, two functions, and the terms."""
+        """What a text can use: the facts that have a value, two functions, and the terms."""
         from cudatriage.diagnosis.causes.expressions import evaluate
 
         facts = dataclasses.asdict(self.facts)
         names = {name: value for name, value in facts.items() if value is not None}
-        names["mentions"] = self.facts.mentions
+        names["mentions"], names["known"] = self.facts.mentions, names
         names["clue"] = lambda name: self._evidence(self.database.clues[name])
         for term, expression in self.database.terms.items():
             try:
@@ -161,6 +174,26 @@ class CauseEngine:
                     names[term] = value
             except Exception as error:
                 self.problems.append(f"The term {term} failed and was skipped: {error}")
+        return names
+
+    @functools.cached_property
+    def _measured(self) -> dict[str, Any]:
+        """What a condition can use. `known` holds the facts as a text sees them."""
+        from cudatriage.diagnosis.causes.expressions import UNMEASURED, decide
+
+        names = {
+            name: value for name, value in self._names.items() if name not in self.database.terms
+        }
+        unmeasured = self.facts.unmeasured
+        if self.source == "log":  # which shows nothing of the tensor, and only part of the run
+            unmeasured = tuple(
+                name for name in vars(self.facts) if name not in _FROM_A_LOG or name not in names
+            )
+        names |= dict.fromkeys(unmeasured, UNMEASURED)
+        for term, expression in self.database.terms.items():
+            with contextlib.suppress(Exception):  # `_names` has told of it
+                if (value := decide(expression, names)) is not None:
+                    names[term] = value
         return names
 
 

@@ -16,6 +16,7 @@ from cudatriage.diagnosis.from_logs.log_events import build_event, build_ranks
 from cudatriage.diagnosis.from_logs.traceback_trust import choose_stack, describe, is_ordinary
 from cudatriage.diagnosis.from_logs.trends import Trend, trends
 from cudatriage.facts.log_facts import LogFacts, PrintedStack, Progress, shorten
+from cudatriage.probe.protocol.versions import OLDEST_CHECKED_TORCH, OLDEST_PYTHON
 from cudatriage.report import Cause, Event, NextStep, Rank, Report, Traceback
 
 MAX_WARNINGS = 20
@@ -211,11 +212,15 @@ def _out_of_reach(environment: dict[str, str]) -> str | None:
     torch, python = environment.get("torch", ""), environment.get("python", "")
     if "framework" in environment and not torch:
         return environment["framework"]
-    if torch.startswith(("0.", "1.", "2.0")):
+    if torch and _version(torch) < OLDEST_CHECKED_TORCH:
         return f"torch {torch}"
-    if python and tuple(map(int, python.split(".")[:2])) < (3, 9):
+    if python and _version(python) < OLDEST_PYTHON:
         return f"Python {python}"
     return None
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def _first_dead_test(log: LogFacts, traceback: Traceback) -> list[str]:

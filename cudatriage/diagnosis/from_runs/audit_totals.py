@@ -5,7 +5,16 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from cudatriage.probe.protocol.records import AuditEntry, AuditIncrement
-from cudatriage.report import Audit, AuditGroup, AuditLoader, Bin, format_number
+from cudatriage.report import (
+    Audit,
+    AuditGroup,
+    AuditLoader,
+    BadSample,
+    Bin,
+    FieldCheck,
+    SampleSource,
+    format_number,
+)
 
 
 def audit_totals(parts: Sequence[AuditIncrement]) -> Audit:
@@ -24,7 +33,7 @@ def audit_totals(parts: Sequence[AuditIncrement]) -> Audit:
         groups=groups,
         histogram=worst_histogram(part.histograms for part in parts),
         loaders=tuple(
-            AuditLoader(name, name, tuple(sorted(found)), sizes.get(name))
+            _with_rows(AuditLoader(name, name, tuple(sorted(found)), sizes.get(name)), parts)
             for name, found in samples.items()
         ),
         complete=stopped is None,
@@ -33,11 +42,24 @@ def audit_totals(parts: Sequence[AuditIncrement]) -> Audit:
     return dataclasses.replace(audit, summary=summary[0].upper() + summary[1:])
 
 
+def _with_rows(loader: AuditLoader, parts: Sequence[AuditIncrement]) -> AuditLoader:
+    """A row for each bad sample, with the first check that it failed."""
+    entries = [each for part in parts for each in part.groups if each.dataset == loader.name]
+    checks = list(dict.fromkeys(FieldCheck((), each.op, each.site) for each in entries))
+    files = {i: SampleSource((path,)) for each in entries for i, path in each.listed if path}
+    rows = {index: BadSample(index, source=files.get(index)) for index in loader.samples}
+    for each in reversed(entries):
+        check = checks.index(FieldCheck((), each.op, each.site))
+        for index in each.first_seen:
+            rows[index] = BadSample(index, check, each.value, source=files.get(index))
+    return dataclasses.replace(loader, checks=tuple(checks), bad=tuple(rows.values()))
+
+
 def _groups(parts: Sequence[AuditIncrement]) -> tuple[AuditGroup, ...]:
     pieces: dict[AuditEntry, list[AuditEntry]] = collections.defaultdict(list)
     for part in parts:
         for group in part.groups:
-            pieces[dataclasses.replace(group, count=0, listed=())].append(group)
+            pieces[dataclasses.replace(group, count=0, listed=(), first_seen=())].append(group)
     groups = []
     for key, increments in pieces.items():
         listed = sorted(dict(item for each in increments for item in each.listed).items())

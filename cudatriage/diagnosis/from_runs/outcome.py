@@ -134,6 +134,11 @@ def _own_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str]:
     how = f"ended on {ending.outside_signal}" if ending and ending.outside_signal else "finished"
     was_checked = any(process.checking for process in attempt.workers) and not attempt.gpu_unused
     denial = ", and no check failed" * (was_checked and crash_free)
+    if denial and any(process.resumed for process in attempt.workers):
+        denial += " from its checkpoint on"
+    caught = [process.host_finding for process in attempt.workers if process.host_finding]
+    if denial and any(finding.facts.device_unsure for finding in caught):
+        denial = ", but it caught a bad index that would be fatal on a GPU"
     return "finished", f"The job {how}{_after(attempt)}{denial}."
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.audit_totals import audit_totals
 from cudatriage.diagnosis.from_runs.crashes import Crash, crashes_in, read_output
@@ -155,8 +156,26 @@ def _warnings(attempts: Sequence[AttemptResult], crashed: bool) -> list[str]:
     found += what_is_missing(first)
     if not first.workers and crashed:  # otherwise it is the verdict
         found.append(NOT_PROBED)
+    found += _about_the_device(first)
     for attempt in attempts:
         found += [*attempt.warnings, *(text for p in attempt.processes for text in p.warnings)]
+    return found
+
+
+def _about_the_device(attempt: AttemptResult) -> list[str]:
+    """For a fault that the job caught, on tensors that may or may not stand for the GPU's."""
+    found = []
+    for process in attempt.processes:
+        finding = process.finding or process.host_finding
+        has_died = process.exception is not None and process.exception.stopped_op
+        if finding is not None and finding.facts.device_unsure and not has_died:
+            site = finding.pinpoint.site
+            found.append(
+                f"The job caught an error{f' at {short_place(site)}' if site else ''}: "
+                f"{finding.message}. On a GPU that is fatal, whatever catches it. This run was on "
+                "the CPU, and could not tell whether those tensors would be on the GPU. If they "
+                "stay on the host, it is an ordinary error."
+            )
     return found
 
 

@@ -11,6 +11,7 @@ from cudatriage.logs.input.unpack import peek
 
 MAX_DOCUMENT = 16 << 20
 _OPENING = re.compile(rb'\s*\{\s*"(\w+)"\s*:')
+_SORTED_REPORT = re.compile(rb'\s*\{\s*"attempts"\s*:\s*\[\s*\{\s*"changes"')  # as by `jq -S`
 # A file of JSON lines goes on with another object; a document does not.
 _SECOND_RECORD = re.compile(rb"\}\s*\n\{")
 
@@ -23,9 +24,11 @@ def open_document(
     opening = _OPENING.match(head.removeprefix(codecs.BOM_UTF8))
     if not opening or _SECOND_RECORD.search(head):
         return chunks
+    if opening[1] == b"schema_version" or _SORTED_REPORT.match(head):
+        return SavedReport(name, b"".join(chunks))
     data, chunks = peek(chunks, MAX_DOCUMENT)
     document = _parse(data) if len(data) < MAX_DOCUMENT else {}
-    if opening[1] == b"schema_version" or {"schema_version", "events"} <= document.keys():
+    if {"schema_version", "events"} <= document.keys():
         return SavedReport(name, data)
     if isinstance(document.get("cells"), list):
         return (text.encode("utf-8", "replace") for text in _outputs(document["cells"]))

@@ -6,6 +6,8 @@ Each step takes and gives an iterator of byte chunks, so memory stays flat.
 from __future__ import annotations
 
 import codecs
+import functools
+import gzip
 import io
 import itertools
 import json
@@ -119,7 +121,11 @@ def _decompress(name: str, kind: Any, packed: _ChunkFile, warnings: list[str]) -
 
     size = 0
     try:
-        file: Any = xopen(io.BufferedReader(packed), "rb", threads=0, format=kind)
+        # xopen's quicker gzip reader drops its last block at a cut, and the crash is at the end.
+        opened: Any = (
+            gzip.open if kind == "gz" else functools.partial(xopen, threads=0, format=kind)
+        )
+        file = opened(io.BufferedReader(packed), "rb")
         for chunk in iter(lambda: file.read1(BLOCK), b""):
             size += len(chunk)
             yield chunk

@@ -9,9 +9,9 @@ from typing import Callable
 
 from . import amp, factories, loading, moves, optimizers, parallel, patching, runtime, streams
 from .limits import explain
-from .placement import seems_on_device
+from .placement import is_on_device
 
-__all__ = ["explain", "install", "seems_on_device"]
+__all__ = ["explain", "install", "is_on_device"]
 
 
 def install(note_change: Callable[[str], None]) -> None:

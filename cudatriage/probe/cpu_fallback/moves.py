@@ -12,6 +12,7 @@ from .patching import Function, note, replace, stand_in_class, wrap
 from .placement import (
     DEVICE,
     HOST,
+    brought_to_host,
     copy,
     fake_device_storages,
     finish_move_to_device,
@@ -67,7 +68,10 @@ def _to_host(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def _finish_move_to_host(source: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
-    return copy(source) if converted is source and source in fake_device_storages else converted
+    if converted is source and source in fake_device_storages:
+        converted = copy(source)
+    brought_to_host[converted] = True
+    return converted
 
 
 def _cpu(original: Function) -> Function:

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_compat
 from .patching import note
@@ -86,6 +87,7 @@ class FakeDeviceStorages:
 
 
 fake_device_storages = FakeDeviceStorages()
+brought_to_host: Any = WeakIdKeyDictionary()  # the results of `.cpu()`
 
 
 def seems_on_device(tensor: torch.Tensor) -> bool:
@@ -93,6 +95,13 @@ def seems_on_device(tensor: torch.Tensor) -> bool:
     return tensor in fake_device_storages or (
         fake_device_storages.in_use and tensor.grad_fn is not None
     )
+
+
+def is_on_device(tensor: torch.Tensor) -> bool | None:
+    """None where it may be: the result of an op is not followed, and most tensors are one."""
+    if seems_on_device(tensor):
+        return True
+    return None if fake_device_storages.in_use and tensor not in brought_to_host else False
 
 
 def finish_move_to_device(source: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:

@@ -112,7 +112,7 @@ def _serve(work: Callable[[], Iterable[Any]], connection: socket.socket) -> NoRe
             connection.sendall(_pickled(("item", item)))
         connection.sendall(_pickled(("end", None)))
     except BaseException as error:
-        connection.sendall(_pickled(("error", repr(error))))
+        connection.sendall(_pickled(("error", _raised(error))))
     finally:
         os._exit(0)
 
@@ -169,9 +169,18 @@ def _while_fetching(work: Callable[[], Iterable[T]]) -> Iterator[T]:
     try:
         yield from work()
     except Exception as error:
-        raise CannotFetch(repr(error)) from error
+        raise CannotFetch(_raised(error)) from error
     finally:
         state.fetching = False
+
+
+def _raised(error: BaseException) -> str:
+    """Without its message, which may quote the user's data."""
+    return (
+        str(error)
+        if isinstance(error, CannotFetch)
+        else f"the data code raised {type(error).__name__}"
+    )
 
 
 class _Pickler(pickle.Pickler):

@@ -5,7 +5,7 @@ This serves where the system does not announce other programs' file calls. From
     OUT=runs/a; rm -rf "$OUT"; python train.py > train.log; cp "$OUT"/*.pt release/
 
 it gives `runs/a`, `train.log` and `release`. Python's own arguments are left out, since the probe
-hears of what a Python writes.
+hears of what a Python writes. On any system, it also finds the uploads, which nothing can undo.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 MOST_SCRIPT_BYTES = 1 << 20
 MOST_NESTED = 4
@@ -25,6 +26,10 @@ _CHANGE_EVERY_OPERAND = frozenset(
     del erase rd md ren move remove-item move-item""".split()
 )
 _CHANGE_THE_LAST = frozenset("cp ln rsync scp install copy xcopy copy-item".split())
+_UPLOADERS = frozenset("aws gsutil gcloud azcopy az s3cmd s5cmd rclone scp rsync".split())
+_REMOTE_PLACE = re.compile(r"\w+://|[\w.@*-]{2,}:|\*:")  # as in `s3://bucket` and `host:runs`
+_ONLY_READS = frozenset("ls lsd lsf du cat stat size presign".split())
+_CHANGES_ITS_SOURCE = frozenset("rm rb mv del delete purge move remove upload upload-batch".split())
 _SKIPPED_WORDS = frozenset("if then elif else do while ! { export local exec time nohup".split())
 _OUTPUT_OPTION = re.compile(r"-[oO]|--?out[\w-]*|of|-c\w*f|--target-directory")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?[-=]([^}]*))?\}|\$(\w+)|%(\w+)%")
@@ -32,16 +37,20 @@ _DESCRIPTORS = re.compile(r"\d?>&[\d-]|\s\d(?=>)")  # as in `2>&1` and `2>errors
 _SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`")
 
 
-def changed_paths(
-    command: Sequence[str], folder: str, variables: Mapping[str, str]
-) -> Iterator[str]:
-    """The paths need not exist yet."""
-    return _CommandReader(folder, variables).program(list(command), MOST_NESTED)
+class Changes(NamedTuple):
+    paths: list[str]  # which need not exist yet
+    uploads: list[str]  # the programs that change something on another machine
+
+
+def changes_by(command: Sequence[str], folder: str, variables: Mapping[str, str]) -> Changes:
+    reader = _CommandReader(folder, variables)
+    return Changes(list(reader.program(list(command), MOST_NESTED)), reader.uploads)
 
 
 class _CommandReader:
     def __init__(self, folder: str, variables: Mapping[str, str]) -> None:
         self._folder, self._variables = folder, dict(variables)
+        self.uploads: list[str] = []
 
     def program(self, words: list[str], depth: int) -> Iterator[str]:
         if not words:
@@ -52,6 +61,8 @@ class _CommandReader:
             yield from self._shell(rest if name in _SHELLS else words, depth)
         elif name == "cd" and operands and "*" not in operands[0]:
             self._folder = os.path.join(self._folder, os.path.expanduser(operands[0]))
+        elif name in _UPLOADERS and _is_upload(rest):
+            self.uploads.append(name)
         elif name in _CHANGE_EVERY_OPERAND:
             yield from self._paths(operands)
         elif name in _CHANGE_THE_LAST:
@@ -101,6 +112,14 @@ class _CommandReader:
         for word in filter(None, words):
             path = os.path.abspath(os.path.join(self._folder, os.path.expanduser(word)))
             yield from glob.glob(path) if "*" in word or "?" in word else [path]
+
+
+def _is_upload(words: list[str]) -> bool:
+    """A removal, or a copy whose last remote place has no local one straight after it."""
+    remote = [at for at, word in enumerate(words) if _REMOTE_PLACE.match(word)]
+    after = words[remote[-1] + 1 :] if remote else []
+    is_target = bool(remote) and (not after or after[0].startswith("-"))
+    return (is_target and not _ONLY_READS & set(words)) or bool(_CHANGES_ITS_SOURCE & set(words))
 
 
 def _tokens(line: str) -> list[str]:

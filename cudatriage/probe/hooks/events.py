@@ -37,8 +37,6 @@ class Epoch:
     over: bool = False  # the user's own loop has run off its end
     in_flight: dict[int, Any] = field(default_factory=dict)  # indices by task number
     delivered: int = 0  # samples
-    # Batches to give again, each with what to do just before.
-    repeats: list[tuple[Delivery, Callable[[], None]]] = field(default_factory=list)
     collated: list[Any] | None = None  # of a stream, the samples behind the latest batch
 
 

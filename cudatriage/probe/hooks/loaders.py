@@ -45,11 +45,6 @@ def hook_loaders() -> None:
         was_loading, state.loading = state.loading, True
         epoch = _epoch(self)
         try:
-            if epoch.repeats:
-                again, prepare = epoch.repeats.pop(0)
-                prepare()
-                batch_delivered.publish(again._replace(iterator=self))
-                return again.data
             try:
                 data = next_batch(self)
             except StopIteration:

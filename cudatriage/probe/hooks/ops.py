@@ -37,6 +37,7 @@ from ..context.stack import walk
 from ..errors import DeviceAssertError
 from ..thread_state import state
 from ..torch_compat import Op
+from .every_op import ops_unseen
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Kernel = Callable[..., Any]
@@ -44,6 +45,7 @@ Kernel = Callable[..., Any]
 _Key = torch_compat.DispatchKey
 _BELOW = torch_compat.keys_after(_Key.BackendSelect)
 _BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+_MIND_A_MODE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
 _HAS_KEY_SETS = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
 _HOST = torch_compat.DispatchKeySet(_Key.CPU)
 _HARMLESS_KEYS = (_Key.AutogradCPU, _Key.ADInplaceOrView, _Key.BackendSelect)
@@ -134,6 +136,24 @@ def intercept(op: Op, interceptor: Interceptor) -> None:
         register(kernel, "BackendSelect", with_keyset=True)
     else:
         register(_kernel(interceptor, functools.partial(_call_backend, op)), "BackendSelect")
+
+
+def keep_results_under_modes() -> None:
+    """Hide from our dispatch mode the ops that choose another algorithm when they see one.
+
+    `svdvals` then works out the vectors too, in case a gradient is wanted, and rounds differently.
+    """
+    library = _libraries.setdefault("aten", torch.library.Library("aten", "IMPL"))
+    for op in (op for name in _MIND_A_MODE for op in overloads(f"aten::{name}.default")):
+        decompose = functools.partial(torch_compat.call_at_key(op), _Key.CompositeImplicitAutograd)
+        kernel = functools.partial(_unseen, decompose)
+        for backend in _BACKENDS if _has_kernel(op, "CompositeImplicitAutograd") else ():
+            library.impl(op, kernel, f"Autograd{backend}")
+
+
+def _unseen(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    with ops_unseen():
+        return kernel(*args, **kwargs)
 
 
 def remove_kernels() -> bool:

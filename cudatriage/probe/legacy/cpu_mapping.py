@@ -90,6 +90,10 @@ class CpuMapping:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         self._gpus = max(1, len(visible), int(ranks) if ranks.isdecimal() else 1)
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._placed)
+
     def seems_on_device(self, tensor: Tensor) -> bool:
         """The results of ops are not followed, but one with a gradient comes from the model."""
         return id(tensor) in self._placed or bool(self._placed and tensor.grad_fn is not None)

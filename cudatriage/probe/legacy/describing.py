@@ -127,18 +127,18 @@ def _without_probe(stack: Stack) -> Stack:
     return [each for each in stack if not each[0].f_code.co_filename.startswith(_PROBE)]
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return code_owner.is_user_file(file if file[:1] == "<" else os.path.realpath(file), _LIBRARIES)
 
 
 def _described(frame: FrameType, line: int) -> Frame:
     file = frame.f_code.co_filename
     code = linecache.getline(file, line).strip() or None
-    return Frame(file, line, frame.f_code.co_name, code, _is_users(file))
+    return Frame(file, line, frame.f_code.co_name, code, is_users(file))
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:
-    return dict(frame.f_locals) if _is_users(frame.f_code.co_filename) else {}
+    return dict(frame.f_locals) if is_users(frame.f_code.co_filename) else {}
 
 
 def _name_of(tensor: Tensor, shape: torch.Size, stack: Stack) -> str | None:

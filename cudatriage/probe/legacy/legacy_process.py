@@ -9,11 +9,10 @@ import torch
 
 from .. import torch_compat
 from ..protocol import records
+from ..protocol.versions import OLDEST_CHECKED_TORCH
 from ..replacing import Function
 from ..startup import device
 from ..startup.probed_process import ProbedProcess
-
-OLDEST_CHECKED = (1, 7)
 
 
 class LegacyProcess(ProbedProcess):
@@ -33,7 +32,7 @@ class LegacyProcess(ProbedProcess):
             self._follow_ranks()
         # Each check waits for the GPU, which `watch` promises not to do.
         is_wanted = not self._is_watching or settings.device == "cpu"
-        if is_wanted and torch_compat.VERSION >= OLDEST_CHECKED:
+        if is_wanted and torch_compat.VERSION >= OLDEST_CHECKED_TORCH:
             with recorder.surviving("its checks"):
                 self._start_checks()
         self._hide_gpus()
@@ -58,9 +57,7 @@ class LegacyProcess(ProbedProcess):
         with self._recorder.surviving("the batch's samples"):
             batches.install()
         describer = Describer(steps, batches)
-        WrappedOps(
-            describer, self._emit, mapping.seems_on_device if self.on_cpu else None
-        ).install()
+        WrappedOps(describer, self._emit, mapping if self.on_cpu else None).install()
 
         def explain_subscript(error: BaseException) -> None:
             finding = describer.subscript(error)

@@ -17,7 +17,8 @@ from ..errors import DeviceAssertError, IndexDeviceAssertError
 from ..protocol.records import HostFinding, Note, Record, to_json
 from ..replacing import Function
 from .bounds import RULES, Bounds, BoundsRule
-from .describing import Describer, Stack
+from .cpu_mapping import CpuMapping
+from .describing import Describer, Stack, is_users
 from .recent_batches import is_loading
 from .torch_replacing import replace_op
 
@@ -29,10 +30,10 @@ class WrappedOps:
         self,
         describer: Describer,
         emit: Callable[[Record], None],
-        seems_on_device: Callable[[Tensor], bool] | None,
+        mapping: CpuMapping | None,
     ) -> None:
-        """`seems_on_device` is given where the CPU stands in for the GPU."""
-        self._describer, self._emit, self._seems_on_device = describer, emit, seems_on_device
+        """`mapping` is given where the CPU stands in for the GPU."""
+        self._describer, self._emit, self._mapping = describer, emit, mapping
         self._host_errors: collections.Counter[object] = collections.Counter()
         self._unchecked: set[str] = set()
         self._has_finding = False
@@ -49,7 +50,7 @@ class WrappedOps:
         tensors = [each for each in (*args, *options.values()) if isinstance(each, Tensor)]
         if any(map(self._is_on_device, tensors)) and _can_read(tensors):
             self._check(_name, _rule, args, options)
-        elif self._seems_on_device is not None:
+        elif self._mapping is not None:
             try:
                 return _op(*args, **options)
             except (IndexError, RuntimeError) as error:
@@ -60,7 +61,7 @@ class WrappedOps:
         return _op(*args, **options)
 
     def _is_on_device(self, tensor: Tensor) -> bool:
-        return tensor.is_cuda or bool(self._seems_on_device and self._seems_on_device(tensor))
+        return tensor.is_cuda or bool(self._mapping and self._mapping.seems_on_device(tensor))
 
     def _check(
         self,
@@ -75,9 +76,12 @@ class WrappedOps:
             if broken is None:
                 return
             stack = list(traceback.walk_stack(sys._getframe()))
+            is_unsure = host_error is not None and self._may_be_on_device(stack)
+            host_error = None if is_unsure else host_error
             if host_error is not None and self._is_handled_by_the_job(stack):
                 return
             finding = self._describer.violation(name, broken, stack)
+            finding.facts.device_unsure = is_unsure
         except Exception as error:
             if host_error is None and name not in self._unchecked:
                 self._unchecked.add(name)
@@ -90,6 +94,12 @@ class WrappedOps:
             self._emit(finding)
         kind = IndexDeviceAssertError if isinstance(host_error, IndexError) else DeviceAssertError
         raise kind(finding.message, json.loads(to_json(finding))) from None
+
+    def _may_be_on_device(self, stack: Stack) -> bool:
+        """The job uses the made-up GPU, and no code of its own expects an IndexError."""
+        codes = (frame.f_code for frame, _ in stack if is_users(frame.f_code.co_filename))
+        expects = any("IndexError" in c.co_names or c.co_name == "__getitem__" for c in codes)
+        return self._mapping is not None and self._mapping.is_in_use and not expects
 
     def _is_handled_by_the_job(self, stack: Stack) -> bool:
         path = tuple((frame.f_code, line) for frame, line in stack)

@@ -166,6 +166,8 @@ class Measurements(JobSettings):
     indexes_table: bool = False  # what is indexed is a tensor that a module keeps
     bad_weight: str | None = None  # the name of one that holds NaN
     poisoned_at: int | None = None  # the step whose update made a weight non-finite
+    followed_weights: bool = False  # every update since the job began was tested
+    in_no_batch: bool = False  # the loaders' recent batches were searched, and none holds the value
     # The batch's field that held the value, and that field over the recent batches.
     field: tuple[str | int, ...] = ()
     batch_serial: int | None = None
@@ -205,6 +207,7 @@ class Measurements(JobSettings):
     origin_through_weights: bool | None = None
     coarse: bool = False  # part of the path was judged by whole tensors
     unseen_write: bool = False  # NumPy, say, wrote the value
+    device_unsure: bool = False  # on the CPU, its tensors may or may not stand for the GPU's
     fatal: bool = False  # it ended even a --keep-going run
     from_copy: bool = False  # `watch` found it in its copies, after the device had died
     small_probe: bool = False  # the job is too old for a trace or a scan
@@ -246,6 +249,7 @@ class AuditEntry:
     dataset: str | None = None
     count: int = 0
     listed: tuple[tuple[int, str | None], ...] = ()  # samples not listed before, with their files
+    first_seen: tuple[int, ...] = ()  # every sample that had not been found bad before
 
 
 @dataclass

@@ -20,7 +20,7 @@ from ..protocol.pinpoint import Frame, Link, Pinpoint
 from ..protocol.records import Measurements
 from ..tensors import Path, first_true, number, on_host
 from . import datasets
-from .batches import Batch, Batches
+from .batches import BORROWED_BATCHES, Batch, Batches
 from .matching import Arrival, find_arrival
 from .op_log import OpLog
 from .training import Training
@@ -68,6 +68,7 @@ def add_provenance(
         pinpoint = dataclasses.replace(
             pinpoint, origin=_link(path.origin, site.objects), arrived_bad=False
         )
+    facts.in_no_batch = path.arrival is None and _is_in_no_batch(need, history.batches)
     source = path.sample or path.arrival
     batch = source.batch if source else None
     if batch is None and history.training.non_finite_since is None:  # or else any batch would fail
@@ -103,6 +104,20 @@ def _value_path(need: Requirement, history: JobHistory, in_use: int | None) -> V
     # The copy may have been a cast that made the value bad.
     was_bad = arrival.value == need.tensor[index].item() or need.rejects(arrival.value)
     return ValuePath(sample=arrival.sample, arrival=arrival) if was_bad else ValuePath()
+
+
+def _is_in_no_batch(need: Requirement, batches: Batches) -> bool:
+    """Whether the latest batches, of which one is in use, are known not to hold the bad value."""
+    if need.total is not None:
+        return True
+    value = need.tensor[first_true(need.bad)].item()
+    fields = [
+        each.values() for batch in list(batches.recent)[-BORROWED_BATCHES:] for each in batch.fields
+    ]
+    return not any(
+        values is None or bool((values.isnan() if math.isnan(value) else values == value).any())
+        for values in fields
+    )
 
 
 def _field_of(tensor: Tensor, batch: Batch, arrival: Arrival | None) -> Path | None:

@@ -38,6 +38,7 @@ class Training:
         self.non_finite_since: int | None = None  # the step whose update made a weight non-finite
         self.uses_scaler = False
         self.tests_weights = True  # each test waits for the device
+        self.saw_start = False  # unlike a guard, which may open after any number of steps
         self._is_suspect = False
         self._losses: deque[tuple[int, Tensor | float]] = deque(maxlen=HISTORY_STEPS)
         self._rates: deque[tuple[int, float]] = deque(maxlen=HISTORY_STEPS)
@@ -57,6 +58,11 @@ class Training:
             )
         return tracked
 
+    @property
+    def followed_weights(self) -> bool:
+        """Whether every update so far was tested. A loop may also change its weights by hand."""
+        return self.tests_weights and self.saw_start and (self.steps > 0 or not self._losses)
+
     def watched_by(self, optimizer: Optimizer) -> list[Tensor]:
         return self._tracked[optimizer].watched
 
@@ -73,14 +79,14 @@ class Training:
         self._in_this_step.append(mine)
         return not joins
 
-    def has_spoiled_gradient(self, optimizer: Optimizer) -> bool:
-        """Whether this update would be the first to make a weight non-finite."""
+    def test_gradients(self, optimizer: Optimizer) -> None:
+        """Note whether this update may be the first to make a weight non-finite."""
         weights = self._tracked[optimizer].watched
         gradients = gradients_of(weights)
         # In half precision a finite gradient is no promise: Adam's eps is 0 there.
         self._is_suspect = not gradients or weights[0].element_size() < 4
         if self.non_finite_since is not None or not gradients:
-            return False
+            return
         try:
             is_spoiled = not math.isfinite(_largest_norm(gradients))
         except (RuntimeError, TypeError):  # a sparse gradient
@@ -88,7 +94,6 @@ class Training:
         if is_spoiled:
             self._is_suspect = True
             self.test_all_weights()
-        return is_spoiled and any(worst(each) != FINITE for each in gradients if is_dense(each))
 
     def test_all_weights(self) -> None:
         """For an update that overflowed, although its gradient was finite."""

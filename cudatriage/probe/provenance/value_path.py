@@ -189,6 +189,8 @@ class _Walk:
         version, hops = element.ref.version, self.path.hops
         if version.deliveries:
             self._end_at_delivery(element)
+        elif version.weight and severity(element.value) != FINITE:
+            return  # it went bad before the trace began, so there is no origin to give
         elif element.value == -math.inf and any(severity(hop.after) == NAN for hop in hops):
             self._end_at_mask()
         elif hops and version.entered and not element.ref.geometry.shape:

@@ -31,6 +31,7 @@ from ..context.job_objects import JobObjects, attributes
 from ..context.stack import LiveFrames, failed_stack, is_user, job_stack, may_catch_index_error
 from ..data import fetcher
 from ..field_ranges import field_kind, is_integer
+from ..findings import is_on_device
 from ..hooks import events
 from ..hooks.file_reads import hook_opens
 from ..installation import Update, installation
@@ -98,8 +99,8 @@ class ScanSession:
         self._idle_since, self._idle_events = time.monotonic(), 0
         self._is_over = self._is_winding_up = False
 
-    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool]) -> None:
-        installation.uses_window = False
+    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool | None]) -> None:
+        self._seems_on_device, installation.uses_window = seems_on_device, False
         fetcher.process.is_expendable = fetcher.process.writes_are_undone = True
         installation.start_run(self._policy_for, self._note, host_is_device)
         for check in BACKWARD_CHECKS:
@@ -127,7 +128,8 @@ class ScanSession:
             self._emit(Halt("scanned"))
 
     def _policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
-        return None if call.on_host and may_catch_index_error(stack) else self._policy
+        is_handled = not is_on_device(call, self._seems_on_device) and may_catch_index_error(stack)
+        return None if is_handled else self._policy
 
     def _hook_loaders(self) -> None:
         iterator = torch_compat.LoaderIterator

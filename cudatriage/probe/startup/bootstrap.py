@@ -16,7 +16,8 @@ from ..errors import stopped_op
 from ..files.journal import ENDED, Journal
 from ..protocol import identity
 from ..protocol.settings import STARTUP_VARIABLE, Settings
-from . import seeds
+from ..protocol.versions import WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH
+from . import seeds, uploads
 from .file_hooks import FileHooks
 from .imports import Action, after_import
 from .recorder import Recorder, file_name
@@ -24,7 +25,6 @@ from .recorder import Recorder, file_name
 if TYPE_CHECKING:
     from .probed_process import ProbedProcess
 
-WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH = (3, 9), (2, 1)
 HAS_AUDIT_EVENTS = sys.version_info[:3] >= (3, 8, 3)  # the first 3.8 had none for os.remove
 
 
@@ -64,12 +64,14 @@ class _Hooks:
         self._files: FileHooks | None = None
         if settings.mode != "watch":
             journal = _journal(settings, self._recorder.job)
-            self._files = FileHooks(journal, settings.spare_dir)
+            self._files = FileHooks(journal, settings)
         self._process: ProbedProcess | None = None
 
     def install(self) -> None:
         for module, pin in seeds.PINS.items() if self._settings.seed is not None else ():
             self._after(module, "a pinned seed", functools.partial(pin, self._settings))
+        if self._settings.disposable:  # the script that uploads may never import torch
+            uploads.switch_off(self._recorder)
         files = self._files
         if HAS_AUDIT_EVENTS:
             self._listen()

@@ -20,6 +20,7 @@ from ..files import advance_copies, shell_commands
 from ..files.caches import is_downloading
 from ..files.interception import FileInterceptor, is_unwatched, located, unwatched
 from ..files.journal import Action, Journal
+from ..protocol.settings import Settings
 from ..replacing import Function, replace_function, replace_method
 
 # The module, the function or class, and the position and name of the argument that is the path.
@@ -43,10 +44,10 @@ OVERWRITERS = (
 
 
 class FileHooks:
-    def __init__(self, journal: Journal, spare_dir: str | None) -> None:
-        self.journal = journal
+    def __init__(self, journal: Journal, settings: Settings) -> None:
+        self.journal, self._is_disposable = journal, settings.disposable
         self._has_listener = journal.has_listener()
-        self._calls = FileInterceptor(journal, spare_dir, self._touch)
+        self._calls = FileInterceptor(journal, settings.spare_dir, self._touch)
         self.note_finished = self._calls.note_finished
         self.listeners: dict[str, Callable[..., None]] = {
             **self._calls.listeners,
@@ -71,17 +72,23 @@ class FileHooks:
 
     def before_command(self, words: Any, folder: Any, variables: Any) -> None:
         """Copy what another program is about to change, or refuse to start it."""
-        if self._has_listener:
+        if self._has_listener and not self._is_disposable:
             return
         command = ["sh", "-c", words] if isinstance(words, (str, bytes)) else words
-        targets = shell_commands.changed_paths(
+        changes = shell_commands.changes_by(
             list(map(os.fsdecode, command)),
             os.fsdecode(folder or os.getcwd()),
             variables or os.environ,
         )
+        if changes.uploads and self._is_disposable:
+            raise self.journal.refuse(
+                f"what {changes.uploads[0]} reaches", "an upload cannot be undone"
+            )
         try:
             with unwatched():
-                advance_copies.copy_targets(self.journal, targets)
+                advance_copies.copy_targets(
+                    self.journal, () if self._has_listener else changes.paths
+                )
         except OSError as error:
             raise self.journal.refuse(error.filename, str(error.strerror)) from None
 

@@ -47,9 +47,8 @@ class ProbedProcess:
         self._failed = False
         self._steps = 0
         self._raised_finding = False  # so any further step means it was swallowed
-        self._said: set[records.Note] = set()
         self._explain: Callable[[BaseException], str | None] = lambda error: None
-        self._seems_on_device: Callable[[Any], bool] = lambda tensor: False
+        self._seems_on_device: Callable[[Any], bool | None] = lambda tensor: False
         self._investigate: Callable[[BaseException], None] = lambda error: None
         self._device_started = False
         self.on_cpu = True
@@ -80,9 +79,8 @@ class ProbedProcess:
         settings, recorder = self._settings, self._recorder
         self._pick_device()
         atexit.register(self._exiting)
-        if (self.on_cpu or settings.disposable) and not self._is_watching:
-            with recorder.surviving("switching uploads off"):
-                uploads.switch_off(self._note_change)
+        if self.on_cpu and not (settings.disposable or self._is_watching):
+            uploads.switch_off(recorder)
         if self._files and not settings.supervised:
             with recorder.surviving("undoing its writes"):
                 self._undo_if_last(self._files)
@@ -139,7 +137,7 @@ class ProbedProcess:
         from .. import cpu_fallback
 
         cpu_fallback.install(self._note_fallback_change)
-        self._seems_on_device = cpu_fallback.seems_on_device
+        self._seems_on_device = cpu_fallback.is_on_device
         self._explain = cpu_fallback.explain
         self._hide_gpus()
 
@@ -206,19 +204,14 @@ class ProbedProcess:
 
         setattr(*torch_compat.RUN_SPAWNED_RANK, run_and_record)
 
-    def _say_once(self, note: records.Note) -> None:
-        if note not in self._said:
-            self._said.add(note)
-            self._recorder.emit(note)
-
     def _note_change(self, text: str) -> None:
-        self._say_once(records.Change(text))
+        self._recorder.say_once(records.Change(text))
 
     def _note_fallback_change(self, text: str) -> None:
-        self._say_once(records.Change(text, by_fallback=True))
+        self._recorder.say_once(records.Change(text, by_fallback=True))
 
     def _warn(self, text: str) -> None:
-        self._say_once(records.Caution(text))
+        self._recorder.say_once(records.Caution(text))
 
     def _emit(self, record: records.Record) -> None:
         if type(record) is records.Finding:

@@ -24,6 +24,7 @@ class Recorder:
         self._folders = [folder for folder in (settings.run_dir, settings.spare_dir) if folder]
         self._parent = os.environ.get(identity.PARENT_VARIABLE)
         self._torn = False
+        self._said: set[records.Note] = set()
         self.device: str | None = None
         self._take_name()
         self.job = identity.job(settings.launch if settings.supervised else self.name)
@@ -63,6 +64,11 @@ class Recorder:
         with contextlib.suppress(Exception):
             self.open()
             self._append(records.record_line(record))
+
+    def say_once(self, note: records.Note) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            self.emit(note)
 
     def beat(self, steps: int) -> None:
         if self._heartbeat is None:

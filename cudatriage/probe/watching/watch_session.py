@@ -43,7 +43,7 @@ class WatchSession:
         self._ring: Ring | None = None
         self._is_off = self._has_looked = False
 
-    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool]) -> None:
+    def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool | None]) -> None:
         self.findings.seems_on_device = seems_on_device
         self._history.training.tests_weights = False
         installation.weights_updated.subscribe(

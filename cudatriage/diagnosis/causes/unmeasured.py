@@ -1,0 +1,57 @@
+"""Which of a failure's facts were not measured, as opposed to measured and found absent.
+
+`poisoned_at` is None both where every update left the weights finite and where nobody looked, as
+under `watch`. Only the first may be taken for "no".
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from cudatriage.probe.protocol.records import Finding, JobSettings
+
+OF_A_LOG = """
+    diverged overflowed first_steps first_epoch late peer_raised first_dead_test
+""".split()
+_OF_THE_WAY = "origin_through_weights overflow masked origin_dtype".split()
+_OF_THE_ORIGIN = """
+    origin_op origin_library origin_before origin_after origin_effect origin_backward
+    entered_as entered_at looked_up_at table_entry
+""".split()
+_OF_THE_CLASSES = "class_count stray_class unshared_class other_class_count subtraction_at".split()
+_OF_THE_TENSOR = "min max distinct distinct_bad bad_max consecutive".split()
+# These are only ever found, and never shown to be absent.
+_ONLY_IF_FOUND = """
+    sample sample_path row token added_by stored step learning_rate loss_climb
+    seen seen_zero seen_max surveyed dataset_size bad_samples all_min all_max all_valid_max
+    all_has_zero longest graph_nodes graph_node tokenizer_size is_added_token
+""".split()
+
+
+def unmeasured_in(finding: Finding, facts: dict[str, object]) -> Iterator[str]:
+    """`facts` are the values that a rule would see."""
+    pin, measured = finding.pinpoint, finding.facts
+    yield from OF_A_LOG
+    yield from (name for name in _ONLY_IF_FOUND if facts[name] is None)
+    if not measured.stored:
+        yield "stored"
+    if measured.surveyed != measured.dataset_size and not measured.all_has_zero:
+        yield "all_has_zero"
+    if measured.surveyed is None:
+        yield "beside_max"
+    if pin.arrived_bad is None and not measured.in_no_batch:
+        yield "arrived"
+    if pin.origin is None:
+        yield from () if pin.arrived_bad else (*_OF_THE_ORIGIN, *_OF_THE_WAY)
+        yield from () if measured.stored else ("origin_in",)
+    elif measured.origin_dtype is None and not measured.origin_in:  # judged by whole tensors
+        yield from _OF_THE_WAY
+    if measured.poisoned_at is None and not measured.followed_weights:
+        yield "poisoned_at"
+    if measured.bad_weight is None and (measured.small_probe or measured.from_copy):
+        yield "bad_weight"
+    if pin.dataset is None or measured.small_probe:
+        yield from (name for name in _OF_THE_CLASSES if facts[name] is None)
+    if measured.distinct is None and not measured.total:
+        yield from _OF_THE_TENSOR
+    if measured.small_probe:
+        yield from (field.name for field in dataclasses.fields(JobSettings))

@@ -113,7 +113,7 @@ def facts_of(finding: Finding, audited: bool) -> CauseFacts:
     if origin is not None and (inner := origin.library_site):
         facts.origin_library = re.split(r"[/\\]", re.split(r"-packages.", inner.file)[-1])[0]
         facts.origin_at = short_place(inner) + (f" (in {origin.module})" if origin.module else "")
-    facts.unmeasured = tuple(dict.fromkeys(unmeasured_in(finding, vars(facts))))
+    facts.unmeasured = unmeasured_in(finding, vars(facts))
     return facts
 
 

@@ -27,14 +27,19 @@ _ONLY_IF_FOUND = """
 """.split()
 
 
-def unmeasured_in(finding: Finding, facts: dict[str, object]) -> Iterator[str]:
-    """`facts` are the values that a rule would see."""
+def unmeasured_in(finding: Finding, facts: dict[str, object]) -> tuple[str, ...]:
+    """`facts` are the values that a rule would see. One that has a value was measured."""
+    blank = {
+        name for name, value in facts.items() if value is None or value is False or value == ()
+    }
+    return tuple(name for name in dict.fromkeys(_not_looked_for(finding)) if name in blank)
+
+
+def _not_looked_for(finding: Finding) -> Iterator[str]:
     pin, measured = finding.pinpoint, finding.facts
     yield from OF_A_LOG
-    yield from (name for name in _ONLY_IF_FOUND if facts[name] is None)
-    if not measured.stored:
-        yield "stored"
-    if measured.surveyed != measured.dataset_size and not measured.all_has_zero:
+    yield from _ONLY_IF_FOUND
+    if measured.surveyed != measured.dataset_size:
         yield "all_has_zero"
     if measured.surveyed is None:
         yield "beside_max"
@@ -50,7 +55,7 @@ def unmeasured_in(finding: Finding, facts: dict[str, object]) -> Iterator[str]:
     if measured.bad_weight is None and (measured.small_probe or measured.from_copy):
         yield "bad_weight"
     if pin.dataset is None or measured.small_probe:
-        yield from (name for name in _OF_THE_CLASSES if facts[name] is None)
+        yield from _OF_THE_CLASSES
     if measured.distinct is None and not measured.total:
         yield from _OF_THE_TENSOR
     if measured.small_probe:

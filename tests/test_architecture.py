@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "cudatriage"
-BASICS = ("errors", "files", "version")
+BASICS = ("errors", "files", "shell", "version")
 PROTOCOL = "probe.protocol"
 STAGES = ("report", "facts", "logs", "runner", "diagnosis", "views", "probe")
 MAY_IMPORT = {

@@ -1,8 +1,6 @@
 """Replays a capsule under a Python that has torch, and reports what came of it."""
 
 import dataclasses
-import json
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -10,22 +8,12 @@ from pathlib import Path
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.errors import TriageError
-from cudatriage.probe.protocol.records import REPLAY_PREFIX, Finding, ReplayAnswer
-from cudatriage.probe.protocol.settings import VARIABLE
+from cudatriage.probe.protocol.records import Finding, ReplayAnswer
 from cudatriage.report import Attempt, Report, from_plain
-from cudatriage.runner.folder import PROBE_SOURCE
+from cudatriage.runner.job_environment import BLOCKING
+from cudatriage.runner.probe_calls import answers_in, call_probe
 
 TIMEOUT_SECONDS = 300
-# Loads the probe by path, and keeps the working folder, which may be a stranger's, off sys.path.
-LOADER = """
-import sys
-sys.path[:] = filter(None, sys.path)
-import importlib.util
-folder, capsule, device = sys.argv[1:]
-spec = importlib.util.spec_from_file_location("_cudatriage_replay", folder + "/__init__.py")
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module(spec.name + ".capsule.replayer").main(capsule, device)
-"""
 
 
 def replay(capsule: Path, device: str, python: str, database: Database) -> Report:
@@ -62,17 +50,9 @@ def replay(capsule: Path, device: str, python: str, database: Database) -> Repor
 
 
 def _run(python: str, capsule: Path, device: str) -> subprocess.CompletedProcess[str]:
-    # In a shell where `cudatriage env` is on, the replay would be recorded as one of its jobs.
-    inherited = {name: value for name, value in os.environ.items() if name != VARIABLE}
     try:
-        return subprocess.run(
-            [python, "-B", "-c", LOADER, str(PROBE_SOURCE), str(capsule), device],
-            env={**inherited, "CUDA_LAUNCH_BLOCKING": "1", "AMD_SERIALIZE_KERNEL": "3"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=TIMEOUT_SECONDS,
+        return call_probe(
+            python, "capsule.replayer", [str(capsule), device], BLOCKING, TIMEOUT_SECONDS
         )
     except OSError as error:
         raise TriageError(f"cannot start {python}: {error.strerror}") from None
@@ -81,8 +61,7 @@ def _run(python: str, capsule: Path, device: str) -> subprocess.CompletedProcess
 
 
 def _answer(output: str) -> ReplayAnswer:
-    lines = [line for line in output.splitlines() if line.startswith(REPLAY_PREFIX)]
-    return from_plain(ReplayAnswer, json.loads(lines[-1][len(REPLAY_PREFIX) :]) if lines else {})
+    return from_plain(ReplayAnswer, next(reversed(answers_in(output)), {}))
 
 
 def _why(done: subprocess.CompletedProcess[str], python: str) -> str:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import shlex
 from pathlib import Path
 
 import click
 
-from cudatriage import views
+from cudatriage import shell, views
 from cudatriage.api.run_job import launched
 from cudatriage.cli.job_options import job_options
 from cudatriage.diagnosis.from_runs.run_report import UNUSABLE_WEIGHTS
@@ -74,7 +73,7 @@ def _formatted(variables: dict[str, str], format_name: str) -> str:
     if format_name == "json":
         return json.dumps(variables, indent=1)
     if format_name == "shell":
-        return "\n".join(f"export {name}={shlex.quote(text)};" for name, text in variables.items())
+        return "\n".join(shell.set_variable(name, text) for name, text in variables.items())
     if any("\n" in text for text in variables.values()):
         raise TriageError("an env file cannot hold a path with a line break: rename the folder")
     return "\n".join(f"{name}={text}" for name, text in variables.items())

@@ -30,6 +30,7 @@ from .hooks.loaders import hook_loaders
 from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
 from .investigation import Investigation, investigate
+from .libraries.dispatched_batches import follow_dispatched_batches
 from .policies import RaisePolicy
 from .provenance.batches import Batch
 from .provenance.lookup import JobHistory
@@ -148,6 +149,7 @@ class Installation:
                 events.backward_starting.subscribe(functools.partial(self._observe, self._add_loss))
                 events.batch_delivered.subscribe(functools.partial(self._observe, self._add_batch))
                 events.file_mapped.subscribe(lambda file: self.history.add_mapped_file(file))
+                follow_dispatched_batches(functools.partial(self._observe, self._add_sent_batch))
                 hook_memmaps()
                 hook_steps()
                 hook_loaders()
@@ -217,7 +219,7 @@ class Installation:
         self.window.step_finished()
 
     def _add_loss(self, loss: events.Loss) -> None:
-        self.window.pause()
+        self.window.backward_starting()
         self.history.training.add_loss(loss)
 
     def _add_batch(self, delivery: events.Delivery) -> None:
@@ -225,6 +227,10 @@ class Installation:
         if self.uses_window:
             self.window.batch_added(batch)
         self.batch_added.publish(batch)
+
+    def _add_sent_batch(self, data: Any) -> None:
+        if self.uses_window:
+            self.window.batch_added(self.history.batches.add_sent(data))
 
     def _end_pass(self, _: events.Epoch) -> None:
         if self.uses_window:

@@ -47,7 +47,14 @@ def run_apart(work: Callable[[], None], purpose: str, note: Callable[[str], None
             note(f"Could not {purpose}: {error!r}")
 
     thread = threading.Thread(target=main, name="cudatriage", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12.1 refuses while it exits, when no kernel is running anyway
+        before = dict(vars(state))
+        main()
+        vars(state).clear()
+        vars(state).update(before)
+        return
     thread.join(ANALYSIS_SECONDS)
     if thread.is_alive():
         note(f"Could not {purpose} within {ANALYSIS_SECONDS} s.")

@@ -15,6 +15,7 @@ from cudatriage.runner.folder import RunFolder
 from cudatriage.runner.job_environment import probe_variables
 from cudatriage.runner.record_reader import Records, reasons_unprobed
 from cudatriage.runner.relay import SavedOutput
+from cudatriage.runner.rings import Rings
 from cudatriage.runner.signals import Signals
 from cudatriage.runner.supervisor import Limits, Supervisor
 
@@ -46,10 +47,12 @@ def run_attempt(
     listener = (
         prepare_files(settings, context.command, context.crash_logs) if is_journalled else None
     )
-    supervisor = Supervisor(limits, records, output, context.signals, context.cleanup)
+    rings = Rings(None if is_journalled else settings.spare_dir)
+    supervisor = Supervisor(limits, records, output, context.signals, context.cleanup, rings)
     with listener or contextlib.nullcontext():
         ending = supervisor.run(context.command, environment, listener)
     records.refresh(final=True)
+    rings.read_and_close(records, output.asserted_at is not None)
     processes = tuple(records.processes)
     if is_journalled:
         settle_files(settings, processes, ending)

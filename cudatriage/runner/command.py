@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from cudatriage import shell
 from cudatriage.errors import TriageError
 from cudatriage.runner.supervisor import NOT_EXECUTABLE, NOT_FOUND
 
@@ -53,7 +53,7 @@ def check_command(command: Sequence[str]) -> None:
 
 def rerun_line(command: Sequence[str]) -> Callable[[str], str]:
     """Gives the shell line that reruns `command` with some options."""
-    line = shlex.join(command) or "COMMAND"
+    line = shell.join(command) or "COMMAND"
     return lambda options: f"{f'cudatriage run {options}'.rstrip()} -- {line}"
 
 

@@ -51,6 +51,19 @@ class Records:
                 if final and os.path.basename(path) in self._processes:
                     _read_heartbeat(self._processes[os.path.basename(path)], path)
 
+    def add(self, process: Process, lines: Iterable[str]) -> None:
+        """Write and take in records that another process has made for one that has died."""
+        name = next(name for name, each in self._processes.items() if each is process)
+        path = next(path for path in reversed(self._offsets) if os.path.basename(path) == name)
+        for line in map(json.loads, lines):
+            line |= {"rank": process.rank, "world_size": process.world_size}
+            if "pinpoint" in line["fields"]:
+                line["fields"]["pinpoint"]["rank"] = process.rank
+            self._take(name, msgspec.convert(line, records.Envelope))
+            with contextlib.suppress(OSError), open(path, "ab") as out:
+                out.write(b"\n" + json.dumps(line).encode() + b"\n")
+                self._offsets[path] = out.tell()
+
     def notes(self) -> list[str]:
         if not self._torn:
             return []

@@ -1,5 +1,6 @@
 """Passes the job's output on as it comes, and saves a capped copy."""
 
+import codecs
 import contextlib
 import os
 import select
@@ -103,6 +104,8 @@ class _Channel(threading.Thread):
         self._target_fd: int | None = target
         self._saved = saved
         self.passing_on = False
+        self.is_console = _is_console(target)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._source, self.job_end = _terminal_like(target) or os.pipe()
         self.resize()
 
@@ -137,11 +140,25 @@ class _Channel(threading.Thread):
     def _pass_on(self, data: bytes) -> None:
         while data and self._target_fd is not None:
             try:
+                if self.is_console:
+                    return _write_to_console(self._target_fd, self._decoder.decode(data))
                 data = data[os.write(self._target_fd, data) :]
             except BlockingIOError:
                 select.select([], [self._target_fd], [])
             except OSError:
                 self._target_fd = None  # a closed pipe or a full disk must not reach the job
+
+
+def _is_console(target: int) -> bool:
+    """Whether it is Windows' kind of terminal, which takes text. `isatty` says so of NUL too."""
+    with contextlib.suppress(OSError):
+        return sys.platform == "win32" and bool(os.get_terminal_size(target))
+    return False
+
+
+def _write_to_console(target: int, text: str) -> None:
+    with open(target, "w", encoding="utf-8", newline="", closefd=False) as console:
+        console.write(text)
 
 
 def _terminal_like(target: int) -> tuple[int, int] | None:
@@ -167,6 +184,9 @@ class Relay:
         targets = [1] if output.st_ino and os.path.samestat(output, errors) else [1, 2]
         self._channels = [_Channel(target, saved) for target in targets]
         self.stdout, self.stderr = self._channels[0].job_end, self._channels[-1].job_end
+        # Python writes Unicode to a console, and only the local code page to our pipe.
+        is_console = any(channel.is_console for channel in self._channels)
+        self.variables = {"PYTHONIOENCODING": "utf-8"} if is_console else {}
 
     def start(self) -> None:
         """Call once the job holds its ends."""

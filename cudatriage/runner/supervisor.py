@@ -20,6 +20,7 @@ from cudatriage.runner.file_listener import FileListener
 from cudatriage.runner.process_tree import Tree, adopt_orphans
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.relay import Relay, SavedOutput
+from cudatriage.runner.rings import Rings
 from cudatriage.runner.signals import Signals
 
 TICK_SECONDS = 0.05
@@ -90,7 +91,9 @@ class Supervisor:
         output: SavedOutput,
         signals: Signals,
         cleanup: CleanupProcess,
+        rings: Rings,
     ) -> None:
+        self._rings = rings
         self._limits = limits
         self._records = records
         self._output = output
@@ -107,7 +110,9 @@ class Supervisor:
         self._relay = Relay(self._output)
         self._began = time.monotonic()
         try:
-            start = functools.partial(launch, command, environment, self._relay)
+            start = functools.partial(
+                launch, command, {**environment, **self._relay.variables}, self._relay
+            )
             self._job = listener.start(start) if listener else start()
         finally:
             self._relay.start()
@@ -155,6 +160,7 @@ class Supervisor:
                 return "timeout"
             if self._tick():
                 self._records.refresh()
+                self._rings.free_finished(self._records.processes)
                 self._pace()
             if self._limits.hands_off:
                 continue
@@ -172,6 +178,7 @@ class Supervisor:
         """Wait a moment and pass signals on. True where it was time to look at the processes."""
         time.sleep(TICK_SECONDS)  # Popen.wait with a time-out would wake many times over
         self._job.poll()
+        self._rings.receive()
         for number in self._signals.for_us_alone():
             self._pass_on(number)
         if self._signals.resized:

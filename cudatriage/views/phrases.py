@@ -1,9 +1,9 @@
 """Numbers, places and lists in words, the same in every view."""
 
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 
+from cudatriage import shell
 from cudatriage.report import Dataset, Event, Frame, Link, Report
 
 NO_EVIDENCE = "Common for this failure, but nothing here shows it."
@@ -107,7 +107,7 @@ def change(link: Link, crash_step: int | None = None) -> str:
 
 def command_line(report: Report, most: int) -> str:
     left = len(report.command) - most
-    return shlex.join(report.command[:most]) + (f" [{left:,} arguments cut]" if left > 0 else "")
+    return shell.join(report.command[:most]) + (f" [{left:,} arguments cut]" if left > 0 else "")
 
 
 def first(texts: Sequence[str], most: int) -> list[str]:

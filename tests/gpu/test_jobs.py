@@ -93,6 +93,115 @@ def test_the_ring_can_be_read_after_the_device_has_died(triage, copies):
     assert is_at(found["site"], "site")
 
 
+def test_threads_that_meet_the_first_check_together_are_unharmed(triage):
+    """DataParallel's replicas do so."""
+    source = """
+        import concurrent.futures, threading
+        table, ids = torch.eye(4).to(device), torch.tensor([1, 2]).to(device)
+        together = threading.Barrier(4)
+        def replica(_):
+            together.wait()
+            return sum(F.embedding(ids, table).sum().item() for _ in range(20))
+        sums = concurrent.futures.ThreadPoolExecutor(4).map(replica, range(4))
+        print(list(sums), file=sys.stderr)
+    """
+    report = triage("watch", source)
+    assert "[40.0, 40.0, 40.0, 40.0]" in report["output"] and report["warnings"] == []
+
+
+ABORTED = """
+    import os, time
+    labels[77] = 1
+    {prepare}
+    for step, (x, y) in enumerate(DataLoader(data, 4)):
+        x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
+        loss = F.cross_entropy(net(x), y + (step == 20) * (y == 2) * 5)  # site
+        if step == 20:
+            {abort}
+            time.sleep(20)
+        loss.backward(); optimizer.step()
+"""
+AT_ONCE = """try: backend.synchronize()
+            finally: os.abort()"""
+NCCL = """if device == "cuda":
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+        torch.distributed.all_reduce(net.bias.data)"""
+COLLECTIVE = """if device == "cuda": work = torch.distributed.all_reduce(loss.data, async_op=True)
+            else: backend.start_collective()"""
+
+
+@pytest.mark.parametrize(
+    ("prepare", "abort"), [("", AT_ONCE), (NCCL, COLLECTIVE)], ids=["at-once", "one-rank-nccl"]
+)
+def test_the_ring_of_an_aborted_process_is_read(triage, prepare, abort):
+    report = triage("watch", CLASSIFIER, ABORTED.format(prepare=prepare, abort=abort))
+    found = report["pinpoint"]
+    assert (found["index"], found["value"], found["step"]) == ([2], 7, 20)
+    assert is_at(found["site"], "site") and "samples 80, 81, 82, 83" in report["warnings"][0]
+
+
+@pytest.mark.parametrize("bad", [76, 78, 79])
+def test_each_place_in_an_accumulated_step_is_checked_before_its_kernel(triage, bad):
+    """This is how Trainer loads: a whole step's batches first, each moved, and one more ahead."""
+    source = f"""
+        labels += 1; labels[77], labels[{bad}] = 1, 0
+        batches = ((x.to(device), y.to(device)) for x, y in DataLoader(data, 1))
+        group = [next(batches)]
+        while len(group := group[-1:] + [each for _, each in zip(range(4), batches)]) > 1:
+            for x, y in group[:4]:
+                y = y - 1  # origin
+                F.cross_entropy(net(x), y).backward()
+            optimizer.step()
+    """
+    report = triage("watch", CLASSIFIER, source)
+    assert report["pinpoint"]["sample"] == bad and is_at(report["pinpoint"]["origin"], "origin")
+    assert "Assertion `" not in report["output"]
+
+
+def test_so_is_one_under_trainer_itself(triage, device):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers")
+    source = """
+        import transformers as T
+        class Net(nn.Linear):
+            def forward(self, x, labels):
+                labels = labels - 1  # origin
+                return {"loss": F.cross_entropy(super().forward(x), labels)}
+        labels += 1; labels[77], labels[83] = 1, 0
+        args = T.TrainingArguments(
+            "out", report_to="none", per_device_train_batch_size=1, save_strategy="no",
+            gradient_accumulation_steps=8, dataloader_pin_memory=False, optim="sgd",
+            max_grad_norm=0, logging_nan_inf_filter=False,
+        )
+        if device == "sim":
+            args.distributed_state.device = vars(args)["_setup_devices"] = torch.device(device)
+        trainer = T.Trainer(Net(3, 4), args, train_dataset=[dict(x=x, labels=y) for x, y in data])
+        assert trainer.model.weight.device.type == trainer.accelerator.device.type == device
+        trainer.train()
+    """
+    report = triage("watch", CLASSIFIER, source)
+    assert report["pinpoint"]["sample"] == 83 and is_at(report["pinpoint"]["origin"], "origin")
+    assert "Assertion `" not in report["output"]
+
+
+def test_a_batch_from_a_background_thread_is_checked_before_its_kernel(triage):
+    source = """
+        import queue, threading
+        labels += 1; labels[77], labels[110] = 1, 0
+        waiting = queue.Queue(12)
+        load = lambda: [*map(waiting.put, DataLoader(data, 1)), waiting.put(None)]
+        threading.Thread(target=load, daemon=True).start()
+        for x, y in iter(waiting.get, None):
+            y = y.to(device) - 1  # origin
+            train(x.to(device), y)
+    """
+    report = triage("watch", CLASSIFIER, source)
+    assert report["pinpoint"]["sample"] == 110 and is_at(report["pinpoint"]["origin"], "origin")
+    assert "Assertion `" not in report["output"]
+
+
 @pytest.mark.overlapping
 def test_an_ordinary_step_under_watch_never_waits_for_the_device(triage):
     counting_waits = """
@@ -174,6 +283,21 @@ def test_graph_capture_survives_the_trace(triage):
     """
     report = triage("run --keep-going --no-blocking", source)
     assert report["attempts"][0]["outcome"] == "finished"
+
+
+def test_graph_capture_survives_a_scan_which_says_what_it_missed(triage):
+    source = """
+        labels[77], table = 1, torch.rand(4, device=device)
+        for step, (x, y) in enumerate(DataLoader(data, 4)):
+            x, y = x.to(device), y.to(device)
+            train(x, y)
+            if step == 0:
+                with capture():
+                    (table * 2).exp()
+    """
+    report = triage("scan", CLASSIFIER, source)
+    assert report["attempts"][0]["outcome"] == "finished"
+    assert report["audit"]["left_out"] == ["the ops in the job's CUDA graph"]
 
 
 NAN_GRADIENT = """

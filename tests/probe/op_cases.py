@@ -88,6 +88,12 @@ BAD = {
         ("size-mismatch", "segment_reduce", "offsets", [2], 2, None),
     "torch.sparse_csr_tensor([0, 1], [5], [1.0], (1, 4), check_invariants=True)":
         ("other-assert", "sparse_compressed_tensor", "col_indices", [0], 5, 4),
+    "torch.sparse_csr_tensor([1, 2], [0, 1], [1.0, 1], (1, 4), check_invariants=True)":
+        ("size-mismatch", "sparse_compressed_tensor", "crow_indices", [0], 1, None),
+    "torch.sparse_csr_tensor([0, 1], [0, 1], [1.0, 1], (1, 4), check_invariants=True)":
+        ("size-mismatch", "sparse_compressed_tensor", "crow_indices", [1], 1, None),
+    "torch.sparse_csr_tensor([0, 1, 3], [3, 2, 2], [1.0, 1, 1], (2, 4), check_invariants=True)":
+        ("other-assert", "sparse_compressed_tensor", "col_indices", [2], 2, None),
     "torch._assert_async(tensor(0), 'no boxes')":
         ("other-assert", "_assert_async", "tensor", [], 0, None),
 }
@@ -105,6 +111,7 @@ VALID = [
     "F.embedding(zeros(2, 0, dtype=torch.long), zeros(8, 2))",
     "F.embedding_bag(tensor([1, 1]), zeros(8, 2), tensor([0, 2, 2]), include_last_offset=True)",
     "torch.eye(4).to_sparse().index_select(1, tensor([-4]))",
+    "torch.sparse_csr_tensor([0, 2, 2, 3], [1, 3, 0], [1.0, 1, 1], (3, 4), check_invariants=True)",
     "zeros(6)[tensor([-6, 5])]",
     "zeros(6, 6)[tensor([70]), zeros(0, dtype=torch.long)]",
     "zeros(6, 6)[zeros(6, dtype=torch.bool), tensor([70])]",

@@ -5,6 +5,7 @@ Whole jobs that need a device are in tests/gpu/test_jobs.py.
 
 import shutil
 import subprocess
+import types
 
 import pytest
 import torch
@@ -90,6 +91,25 @@ def test_groups_must_be_aligned_only_for_the_kernel_that_asserts_it(monkeypatch)
     assert multiply(8, 32).tolist() == [8, 24]
     with pytest.raises(DeviceAssertError, match=r"is 12, .* multiples of 8"):
         multiply(12, 32)
+
+
+@pytest.mark.parametrize(
+    ("data", "scale", "ends", "bad"),
+    [
+        (torch.float8_e4m3fn, torch.float8_e8m0fnu, [32, 48, 128], [False, True, False]),
+        (torch.float4_e2m1fn_x2, torch.float8_e4m3fn, [16, 48, 56], [False, False, True]),
+    ],
+)
+def test_no_group_may_split_a_block_of_scales(data, scale, ends, bad):
+    """The CPU has no kernel for these, so the rule is asked directly."""
+    given = types.SimpleNamespace(
+        self=torch.empty(8, 128, dtype=data),
+        mat2=torch.empty(128, 8, dtype=data),
+        scale_a=[torch.empty(8, 4, dtype=scale)],
+        offs=torch.tensor(ends),
+    )
+    *_, alignment = op_rules._grouped_mm(given)
+    assert alignment.bad.tolist() == bad
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 from tests.scan.jobs import listed, scan
 from tests.support import write_script
+from tests.watching.test_watch import NO_THREADS_AT_EXIT
 
 TRAINING = """
 import time
@@ -279,3 +280,12 @@ def test_the_loaders_of_two_scripts_are_kept_apart(tmp_path):
     source = TRAINING + "epoch(DataLoader(labels(60, at41=7), 4))"
     _, report = scan(tmp_path, source, launcher=("sh", "-c", "python first.py; python $0"))
     assert listed(report) == [[29], [41]]
+
+
+def test_a_short_job_is_scanned_at_exit_where_no_thread_can_start(tmp_path):
+    source = """
+for y in DataLoader([9 if n == 100 else n % 3 for n in range(120)], 4, num_workers=1):
+    F.cross_entropy(torch.zeros(4, 3), y)
+    break
+"""
+    assert listed(scan(tmp_path, NO_THREADS_AT_EXIT + source)[1]) == [[100]]

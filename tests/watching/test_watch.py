@@ -290,3 +290,99 @@ def test_a_traced_step_keeps_the_bits_of_singular_values(tmp_path):
     """
     done, _ = watch(tmp_path, source, "--device", "cpu")
     assert done.stdout == plain(tmp_path, source).stdout != ""
+
+
+def test_a_refusal_to_pin_memory_leaves_no_error_for_the_job(tmp_path):
+    done, report = watch(tmp_path, loop(), env={**SIMULATOR, "SIM_REFUSES_PINNING": "1"})
+    assert (done.returncode, done.stdout) == (0, plain(tmp_path, loop()).stdout)
+    assert "would not pin memory" in report["warnings"][0]
+
+
+def test_a_full_ring_survives_when_our_own_copy_hears_of_the_error(tmp_path):
+    source = """
+        table, ids = torch.eye(4).to("sim"), torch.tensor([[1], [4]]).to("sim")
+        for n in range(800): F.embedding(ids[0], table)
+        torch.sim.is_behind = True  # a copy on another stream, which never lands
+        F.embedding(ids[0], table)
+        torch.sim.is_behind = False
+        F.embedding(ids[1], table)
+        with contextlib.suppress(RuntimeError): torch.sim.synchronize()
+        F.embedding(ids[0], table)
+    """
+    assert (
+        watch(tmp_path, "import contextlib" + textwrap.dedent(source))[1]["pinpoint"]["value"] == 4
+    )
+
+
+@pytest.mark.parametrize("edges", [100, 20_000])
+def test_a_broadcast_index_is_never_expanded(tmp_path, edges):
+    source = f"""
+        import resource
+        def add(index, width):
+            rows = torch.ones(1, 1).to("sim").expand(len(index), width)
+            index = index.to("sim")[:, None].expand(-1, width)
+            torch.zeros(5, width).to("sim").scatter_add_(0, index, rows)
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        index = torch.arange({edges}) % 5
+        add(index, 2); before = peak()
+        add(index, {20_000_000 // edges})
+        print(peak() - before)
+        index[[7, 9]] = 5
+        add(index, 3)
+        torch.sim.synchronize()
+    """
+    done, report = watch(tmp_path, source)
+    found = report["pinpoint"]
+    assert (found["shape"], found["index"], found["bad_count"]) == ([edges, 3], [7, 0], 6)
+    assert int(done.stdout) < 50  # MB; the expanded index would take 160
+
+
+def test_the_line_that_an_abort_interrupts_is_a_bystander(tmp_path):
+    source = """
+        import time
+        torch.sim.fail("Custom.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `ok` failed.\\n")
+        torch.sim.start_collective()
+        time.sleep(20)
+    """
+    _, report = watch(tmp_path, source)
+    assert (report["pinpoint"], report["traceback"]["misleading"]) == (None, True)
+
+
+# As Python 3.12.1 does once it has begun to exit.
+NO_THREADS_AT_EXIT = """
+import atexit, os, threading
+def refuse(*_): raise RuntimeError("can't create new thread at interpreter shutdown")
+atexit.register(lambda: (setattr(threading.Thread, "start", refuse), setattr(os, "fork", refuse)))
+"""
+
+
+def test_the_ring_is_read_at_exit_where_no_thread_can_start(tmp_path):
+    source = loop(change="y = y + (step == 99) * 9").replace("print(loss", "#")
+    assert watch(tmp_path, NO_THREADS_AT_EXIT + source)[1]["pinpoint"]["value"] == 10
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_sent_its_batches_has_them_checked(tmp_path):
+    source = """
+        import accelerate
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (torch.tensor(0 if n == 61 else n % 3 + 1) for n in range(80))
+        options = accelerate.DataLoaderConfiguration(dispatch_batches=True)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
+        for y in accelerator.prepare(DataLoader(Stream(), 1)):
+            y = y - 1  # origin
+            F.cross_entropy(torch.zeros(1, 3), y)
+    """
+    ranks = ("torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    found = watch(tmp_path, source, command=ranks, env=LOOPBACK)[1]["pinpoint"]
+    assert (found["rank"], found["value"]) == (1, -1)
+    assert found["origin"]["code"].endswith("# origin")
+
+
+@pytest.mark.slow
+def test_the_made_up_gpu_runs_the_default_compiler(tmp_path):
+    source = "print(torch.compile(nn.ReLU())(torch.ones(2).cuda()).tolist())"
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    done, _ = watch(tmp_path, source, "--device", "cpu", env=cache)
+    assert (done.returncode, done.stdout) == (0, "[1.0, 1.0]\n"), done.stderr

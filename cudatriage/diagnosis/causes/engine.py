@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from cudatriage import shell
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG
 from cudatriage.diagnosis.database import CauseRule, Clue, Database, Signature, SignatureCause
@@ -116,7 +117,7 @@ class CauseEngine:
             cause.id,
             cause.summary,
             evidence,
-            cause.check or None,
+            shell.from_posix(cause.check) if cause.check else None,
             cause.fix,
             False,
             restating,

@@ -21,7 +21,7 @@ _OF_THE_CLASSES = "class_count stray_class unshared_class other_class_count subt
 _OF_THE_TENSOR = "min max distinct distinct_bad bad_max consecutive".split()
 # These are only ever found, and never shown to be absent.
 _ONLY_IF_FOUND = """
-    sample sample_path row token added_by stored step learning_rate loss_climb
+    sample sample_path row token added_by step learning_rate loss_climb
     seen seen_zero seen_max surveyed dataset_size bad_samples all_min all_max all_valid_max
     all_has_zero longest graph_nodes graph_node tokenizer_size is_added_token
 """.split()
@@ -32,13 +32,14 @@ def unmeasured_in(finding: Finding, facts: dict[str, object]) -> tuple[str, ...]
     blank = {
         name for name, value in facts.items() if value is None or value is False or value == ()
     }
-    return tuple(name for name in dict.fromkeys(_not_looked_for(finding)) if name in blank)
+    return tuple(name for name in dict.fromkeys(_not_looked_for(finding, facts)) if name in blank)
 
 
-def _not_looked_for(finding: Finding) -> Iterator[str]:
+def _not_looked_for(finding: Finding, facts: dict[str, object]) -> Iterator[str]:
     pin, measured = finding.pinpoint, finding.facts
     yield from OF_A_LOG
-    yield from _ONLY_IF_FOUND
+    yield from (name for name in _ONLY_IF_FOUND if facts[name] is None)
+    yield "stored"
     if measured.surveyed != measured.dataset_size:
         yield "all_has_zero"
     if measured.surveyed is None:

@@ -1,7 +1,6 @@
 """What a rerun would cost after a late crash, and the quicker ways to the answer."""
 
-import shlex
-
+from cudatriage import shell
 from cudatriage.facts.log_facts import LogFacts
 from cudatriage.report import Event, NextStep
 
@@ -24,8 +23,8 @@ def quicker_step(log: LogFacts, event: Event, command: tuple[str, ...]) -> NextS
     if any(cause.id in _IN_THE_DATA for cause in event.causes[:2]):
         otherwise = f" If that finds nothing, {resume}" if log.checkpoint else ""
         text = f"{cost} Check all of the data first, without training.{otherwise}"
-        return NextStep(text, shlex.join(("cudatriage", "scan", "--", *command)))
+        return NextStep(text, shell.join(("cudatriage", "scan", "--", *command)))
     if log.checkpoint is None:
         return None
     text = f"{cost} To save time, {resume}"
-    return NextStep(text, shlex.join(("cudatriage", "run", "--resume", "--", *command)))
+    return NextStep(text, shell.join(("cudatriage", "run", "--resume", "--", *command)))

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-import shlex
 import signal
 from collections.abc import Iterator, Sequence
 
+from cudatriage import shell
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine
 from cudatriage.diagnosis.database import Database
@@ -188,23 +188,23 @@ def _next_step(
     if chosen := _first_dead_test(log, traceback):
         return NextStep(
             f"To find {goal}, run the first test that died by itself:",
-            shlex.join((*_RUN, "python", "-m", "pytest", *chosen)),
+            shell.join((*_RUN, "python", "-m", "pytest", *chosen)),
         )
     if log.serves or is_served(traceback.frames):
         return NextStep(
             f"To find {goal}, start the server like this, with any CUDA graphs of its own switched "
             "off, and send the same request again:",
-            shlex.join((*_RUN, *(command or ["YOUR_SERVER_COMMAND"]))),
+            shell.join((*_RUN, *(command or ["YOUR_SERVER_COMMAND"]))),
         )
     script = script_of(traceback.frames)
     usual = command or (("python", script) if script else ("YOUR_COMMAND",))
     if root.is_assert and (quicker := quicker_step(log, event, usual)):
         return quicker
     if command:
-        return NextStep(f"To find {goal}, rerun the job:", shlex.join((*_RUN, *command)))
+        return NextStep(f"To find {goal}, rerun the job:", shell.join((*_RUN, *command)))
     return NextStep(
         f"To find {goal}, put `cudatriage run --` before your usual command, such as:",
-        shlex.join((*_RUN, *usual)),
+        shell.join((*_RUN, *usual)),
     )
 
 

@@ -163,6 +163,8 @@ def _judge(stack: PrintedStack, root: Failure, blocking: bool | None) -> _Judgem
         if stack.style == "dump":
             return False, "This is the thread that was running when the process died."
         return None, "The log does not say whether this is the thread that died."
+    if stack.style == "dump" and root.raised == "later" and not blocking:
+        return True, f"This is only where the process was when it was aborted: {_LATE}."
     if root.raised == "at-op" or _is_cpu_form(stack, root):
         if stack.exception is None:
             return None, "The traceback is cut off, so it may belong to another error."

@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-import shlex
 from collections.abc import Sequence
 
+from cudatriage import shell
 from cudatriage.report import FileChange, Report
 
 MOST_LISTED = 1000
@@ -15,7 +15,7 @@ def with_files(report: Report, touched: Sequence[FileChange], run_dir: str) -> R
     def having(outcome: str) -> list[FileChange]:
         return [change for change in touched if change.outcome == outcome]
 
-    restore = f"cudatriage env --run-dir {shlex.quote(run_dir)} --restore"
+    restore = f"cudatriage env --run-dir {shell.join([run_dir])} --restore"
     displaced = [change for change in having("kept") if change.other_version]
     repeated = len(report.attempts) > 1
     warnings, notes = [], []

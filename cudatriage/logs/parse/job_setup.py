@@ -90,7 +90,9 @@ def read_command(text: str) -> tuple[str, ...]:
             continue
         if match := _COMMAND.match(line):
             try:
-                return tuple(shlex.split(re.split(r" (?:\d?>|[|&;#])", match[1])[0]))
+                command = re.split(r" (?:\d?>|[|&;#])", match[1])[0]
+                # Before a letter or a digit, a backslash is part of a Windows path.
+                return tuple(shlex.split(re.sub(r"(?<!\\)\\(?=\w)", r"\\\\", command)))
             except ValueError:
                 continue
     return ()

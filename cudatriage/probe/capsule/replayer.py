@@ -16,7 +16,7 @@ from ..checks.op_rules import CHECKS
 from ..checks.violation import Call
 from ..hooks.ops import overloads
 from ..protocol.pinpoint import Pinpoint
-from ..protocol.records import REPLAY_PREFIX, ReplayAnswer, to_json
+from ..protocol.records import ANSWER_PREFIX, ReplayAnswer, to_json
 from ..tensors import first_true, number
 from .store import CapsuleError, full_size, load_capsule
 
@@ -41,7 +41,7 @@ def main(path: str, device: str) -> None:
 
 
 def _say(answer: ReplayAnswer) -> None:
-    print(f"\n{REPLAY_PREFIX}{to_json(answer)}", flush=True)
+    print(f"\n{ANSWER_PREFIX}{to_json(answer)}", flush=True)
 
 
 def _bad_element(call: Call) -> Pinpoint:

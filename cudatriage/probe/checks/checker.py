@@ -157,21 +157,19 @@ _is_on_host = operator.attrgetter("is_cpu")
 
 def broken(requirements: list[Requirement]) -> list[Requirement]:
     """Those with a bad element, found with at most one read from the device."""
-    requirements = [
-        each
-        for each in requirements
-        if not (each.is_plain_range and each.tensor.is_cpu and each.has_good_ends())
-    ]
-    if not requirements:
-        return []
-    flags = [requirement.bad.any() for requirement in requirements]
+    suspects, flags = [], []
+    for requirement in requirements:
+        each = requirement.without_repeats()
+        if not (each.is_plain_range and each.tensor.is_cpu and each.has_good_ends()):
+            suspects.append(requirement)
+            flags.append(each.bad.any())
     remote = [position for position, flag in enumerate(flags) if not flag.is_cpu]
     if len(remote) > 1:
         device = flags[remote[0]].device
         read = torch.stack([flags[position].to(device) for position in remote]).cpu()
         for position, flag in zip(remote, read):
             flags[position] = flag
-    return [requirement for requirement, flag in zip(requirements, flags) if flag]
+    return [requirement for requirement, flag in zip(suspects, flags) if flag]
 
 
 def is_capturing() -> bool:

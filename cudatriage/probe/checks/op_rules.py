@@ -18,6 +18,10 @@ from .requirement import Requirement, Rule
 
 Requirements = Iterator[Requirement]
 MASK_DTYPES = (torch.bool, torch.uint8)
+_SCALE_BLOCKS = {  # by the dtypes of the data and of its scales, which an older torch lacks
+    ("torch.float8_e4m3fn", "torch.float8_e8m0fnu"): 32,
+    ("torch.float4_e2m1fn_x2", "torch.float8_e4m3fn"): 16,
+}
 
 
 @dataclass(frozen=True)
@@ -232,11 +236,22 @@ def _grouped_mm(a: Any) -> Requirements:
         # The offsets split the 2-D operand, or the shared dimension where both are 2-D.
         end = a.self.size(0) if a.mat2.dim() == 3 else a.mat2.size(1 if a.self.dim() == 3 else 0)
         yield _offsets("offs", a.offs, end)
-        step = _group_alignment(a.self, a.mat2) if _runs_cutlass(a.self) else 1
+        step = _group_alignment(a.self, a.mat2) if _runs_cutlass(a.self) else _scale_block(a)
         if step > 1:
             bad = a.offs % step != 0
-            bad[-1:].zero_()  # no group starts at the last offset
+            if _runs_cutlass(a.self):
+                bad[-1:].zero_()  # no group starts at the last offset
             yield Requirement("offs", a.offs, bad, f"multiples of {step}", "size-mismatch")
+
+
+def _scale_block(a: Any) -> int:
+    """How many elements share a scale: 32 in mxfp8, and 16 in nvfp4. No group may split them."""
+    scales = getattr(a, "scale_a", None)
+    scales = scales[0] if isinstance(scales, (list, tuple)) and scales else scales
+    if not isinstance(scales, Tensor) or (a.self.dim(), a.mat2.dim()) != (2, 2):
+        return 1
+    formats = (str(a.self.dtype), str(scales.dtype))
+    return _SCALE_BLOCKS.get(formats, 1)
 
 
 def _runs_cutlass(left: Tensor) -> bool:
@@ -262,7 +277,18 @@ def _compressed_indices(a: Any) -> Requirements:
     for found in _indices(f"{plain}_indices", a.plain_idx, a.dim, "other-assert"):
         found.stand_in = None  # only validated here: the tensor would keep the bad index
         yield found
-    yield _offsets(f"{compressed}_indices", a.compressed_idx, a.nnz)
+    offsets = _offsets(f"{compressed}_indices", a.compressed_idx, a.nnz)
+    offsets.bad[..., :1] |= a.compressed_idx[..., :1] != 0
+    offsets.bad[..., -1:] |= a.compressed_idx[..., -1:] != a.nnz
+    offsets.needs = f"offsets that never decrease, from exactly 0 to exactly {a.nnz}"
+    yield offsets
+    if a.nnz > 1 and a.plain_idx.size(-1) == a.nnz:
+        places = torch.arange(a.nnz, device=a.plain_idx.device).expand_as(a.plain_idx).contiguous()
+        rows = torch.searchsorted(a.compressed_idx.long().contiguous(), places, right=True)
+        bad = torch.zeros_like(a.plain_idx, dtype=torch.bool)
+        bad[..., 1:] = (rows.diff() == 0) & (a.plain_idx.diff() <= 0)
+        needs = f"indices that rise within each {'row' if a.is_crow else 'column'}"
+        yield Requirement(f"{plain}_indices", a.plain_idx, bad, needs)
 
 
 def _assertion(a: Any) -> Requirements:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -99,6 +100,20 @@ class Requirement:
 
     if not TYPE_CHECKING:  # which would take this to allow any attribute
         __getattr__ = _work_out_bad
+
+    def on(self, tensor: Tensor) -> Requirement:
+        """The same range, for another tensor."""
+        made = dataclasses.replace(self, tensor=tensor, bad=tensor, total=None)
+        del made.bad
+        return made
+
+    def without_repeats(self) -> Requirement:
+        """For a plain range, the same with each broadcast dimension cut to its first entry."""
+        tensor = self.tensor
+        if not self.is_plain_range or tensor.layout is not torch.strided or all(tensor.stride()):
+            return self
+        sizes = [n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride())]
+        return self.on(tensor.as_strided(sizes, tensor.stride()))
 
     def has_good_ends(self) -> bool:
         """For a plain range on the host. False means that `bad` must decide."""

@@ -22,6 +22,7 @@ _GPU_COUNT = "CUDATRIAGE_FALLBACK_GPUS"
 _MEMORY = 80 * 2**30
 _PROPERTIES = types.SimpleNamespace(
     name="CPU fallback",
+    gcnArchName="CPU fallback",
     major=8,  # the first generation with bf16 and TF32, which frameworks check for
     minor=0,
     total_memory=_MEMORY,
@@ -111,7 +112,7 @@ def _claim_a_gpu() -> None:
         _answer_by_caller(torch.backends.cuda.is_built(), lambda: True),
     )
     wrap(torch.backends.cudnn.m, "version", _answer_by_caller(None, lambda: 90000))  # type: ignore[attr-defined]
-    # Child processes may find CUDA_VISIBLE_DEVICES emptied.
+    # Child processes may find CUDA_VISIBLE_DEVICES set to hide every GPU.
     os.environ.setdefault(_GPU_COUNT, str(_device_count()))
     # Told of a GPU, transformers would otherwise download CUDA kernels for its layers.
     os.environ["USE_HUB_KERNELS"] = "NO"

@@ -90,12 +90,20 @@ def stream(
             _end(child)
 
 
+def can_fork() -> bool:
+    child = _fork()
+    if child == 0:
+        os._exit(0)
+    if child is not None:
+        _end(child)
+    return child is not None
+
+
 def _fork() -> int | None:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # of other threads: a loader's own workers have them too
+            # They are of other threads, which a loader's own workers have too.
+            warnings.simplefilter("ignore")
             return os.fork()
     except (AttributeError, OSError, RuntimeError):  # Python 3.12.1 refuses while it exits
         return None

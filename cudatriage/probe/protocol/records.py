@@ -23,7 +23,7 @@ RECORDS_FOLDER, RECORDS_SUFFIX, HEARTBEAT_SUFFIX = "records", ".jsonl", ".pulse"
 UNPROBED_SUFFIX = ".unprobed"  # written by sitecustomize.py, where the probe cannot be imported
 HEARTBEAT = b"%12d %12d\n"  # the steps completed, and the time
 CAPSULE_PREFIX = "capsule-"
-REPLAY_PREFIX = "cudatriage-replay "  # starts each line of a replay's answer
+ANSWER_PREFIX = "cudatriage-answer "  # starts each line that the probe, run alone, answers with
 
 StopReason = Literal[
     "finding", "max-steps", "timeout", "stall", "memory", "no-gpu", "scanned", "too-old"

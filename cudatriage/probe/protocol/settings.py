@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 VARIABLE = "CUDATRIAGE_PROBE"
 STARTUP_VARIABLE = "CUDATRIAGE_STARTUP"  # the folder that must lead PYTHONPATH
+RING_SOCKET = "rings"  # in the spare folder: where `watch` takes in each process's ring
 FORMAT = 1  # of the run folder and its records
 NO_UPLOADS = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1"}
 

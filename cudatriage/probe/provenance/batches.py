@@ -29,11 +29,12 @@ _size = operator.itemgetter(0)
 class Field:
     """One tensor of a batch, as it was on delivery."""
 
-    def __init__(self, path: Path, tensor: Tensor, copy: bool) -> None:
+    def __init__(self, path: Path, tensor: Tensor, copy: bool, to_host: bool = False) -> None:
         self.path = path
         self.delivered = weakref.ref(tensor)
         self.borrowed = not copy
         kept = tensor.detach() if tensor.requires_grad or not copy else tensor
+        kept = kept.cpu() if to_host else kept
         self._values: Tensor | None = kept.clone() if copy else kept
         self._version = 0 if copy else _version(kept)
 
@@ -96,6 +97,7 @@ class Batches:
         self.recent: collections.deque[Batch] = collections.deque(maxlen=REMEMBERED_BATCHES)
         self._serials = itertools.count()
         self._passes: dict[weakref.ref[Any], LoaderParts] = {}  # by iterator
+        self._sent_parts, self._sent = LoaderParts(None, None), Epoch()
 
     def add(self, delivery: Delivery) -> Batch:
         allowance = COPIED_BYTES_PER_BATCH
@@ -115,6 +117,13 @@ class Batches:
         self._release(REMEMBERED_BATCHES, only_borrowed=False)  # a trace may still refer to it
         self.recent.append(batch)
         return batch
+
+    def add_sent(self, data: Any) -> Batch:
+        """One that another rank loaded. It is on the device, so its small tensors are fetched."""
+        small = (each for each in leaves(data) if each[1].nbytes <= COPIED_BYTES_PER_BATCH)
+        fields = [Field(path, tensor, copy=True, to_host=True) for path, tensor in small]
+        self.recent.append(Batch(next(self._serials), self._sent_parts, None, self._sent, fields))
+        return self.recent[-1]
 
     def _begin(self, iterator: Any) -> LoaderParts:
         for finished in [each for each in self._passes if each() is None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import sys
@@ -32,6 +33,9 @@ BUDGET_VARIABLE = "CUDATRIAGE_TRACE_MB"
 DEFAULT_BUDGET_MB = 1024
 SMALL_BUDGET, LARGEST_WHEN_SMALL = 2**26, 2**22  # bytes
 _UNINITIALISED = ("empty", "new_empty", "resize")
+_MOVES = frozenset(
+    "to copy clone cat stack pin_memory zeros zero set lift_fresh local_scalar_dense".split()
+)
 
 
 class _Call(NamedTuple):
@@ -50,6 +54,7 @@ class Tracer:
         self.log = OpLog(SMALL_BUDGET, LARGEST_WHEN_SMALL) if small else OpLog(_budget())
         self.finds_non_finite = True  # in every output, which waits for the device
         self.most_ops = math.inf
+        self.has_computed = False  # it has seen an op that does more than move a batch
         self.on_stop: Callable[[], None] = lambda: None  # called as it stops by itself
         self._mode = self._new_mode()
         self.active = False
@@ -125,6 +130,7 @@ class Tracer:
         is_view = traits(op).always_views and not self.finds_non_finite
         if is_view and self._safely(self._skips_view, op, args):
             return op(*args, **kwargs)
+        self.has_computed |= not _only_moves(op)
         given = {**dict(zip(traits(op).parameters, args)), **kwargs}
         before, stand_ins = self._safely(self._before, op, given), state.stand_ins
         try:
@@ -245,6 +251,13 @@ class Tracer:
                 ref.version.non_finite_at = _first_non_finite(record, level)
                 if self.on_non_finite is not None:
                     self.on_non_finite(output, record.site)
+
+
+@functools.cache
+def _only_moves(op: Op) -> bool:
+    """As a loader does with a batch: copying it to the device, joining it or sharing it out."""
+    is_idle = traits(op).always_views or traits(op).changes_no_value or op.namespace == "c10d"
+    return is_idle or traits(op).name in _MOVES or traits(op).name.startswith(_UNINITIALISED)
 
 
 def site_here(op: str, step: int) -> OpSite:

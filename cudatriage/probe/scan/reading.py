@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from ..data import isolation
+from ..data import fetcher, isolation
 from .batch_check import BatchChecker, BatchVerdict
 from .draws import Draws
 from .recipe import Recipe
@@ -84,7 +83,7 @@ def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
 
 def _workers(loader: Any) -> dict[str, Any]:
     """Only a forked worker can be given a recipe, which cannot be pickled."""
-    if not loader.num_workers or "fork" not in multiprocessing.get_all_start_methods():
+    if not loader.num_workers or not fetcher.can_fork():
         return {}
     start = functools.partial(_start_worker, loader)
     return {

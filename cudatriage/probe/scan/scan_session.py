@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from .. import torch_compat
 from ..call_site import read_call_site
-from ..checks.checker import Policy, call_checked
+from ..checks.checker import Policy, call_checked, is_capturing
 from ..checks.op_rules import BACKWARD_CHECKS
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
@@ -86,7 +86,8 @@ class ScanSession:
         self._settings, self._emit, self._on_step, self._halt = settings, emit, on_step, halt
         self._history, self._note = installation.history, Notes(emit)
         self._read_site = functools.partial(read_call_site, self._history, self._note)
-        self._recorder = StepRecorder(self._read_site, self._failed)
+        on_capture = functools.cache(lambda: emit(LeftOut("the ops in the job's CUDA graph")))
+        self._recorder = StepRecorder(self._read_site, self._failed, on_capture)
         self._policy = RealStepPolicy(self._recorder, self._history, emit, self._note)
         self._token_files = TokenFiles(emit, self._note)
         self._numbers = itertools.count()
@@ -311,6 +312,8 @@ class ScanSession:
                     self._token_files.scan(next(self._numbers), file, use, [])
 
     def _stepped(self, update: Update) -> None:
+        if is_capturing():
+            return
         self._on_step(self._history.training.steps)
         latest = self._recorder.latest
         this = self._recent.get(latest.owner) if latest else None

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_compat
+from ..checks.checker import is_capturing
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.stack import LiveFrames, job_stack
@@ -81,7 +82,9 @@ class StepRecorder:
         self,
         read_site: Callable[[LiveFrames, Requirement, Any, bool], CallSite],
         on_failure: Callable[[Exception], None],
+        on_capture: Callable[[], None],
     ) -> None:
+        self._on_capture = on_capture
         self._read_site, self._on_failure = read_site, on_failure
         self.latest: Recording | None = None  # of a pass that is still going on
         self._nodes: Any = WeakIdKeyDictionary()
@@ -93,7 +96,7 @@ class StepRecorder:
         if not self._is_on:
             self._is_on = True
             for mode in (
-                EveryOpMode(self.run, lambda: torch_compat.backward_pass_id() == -1),
+                EveryOpMode(self.run, self._is_wanted),
                 EverySliceMode(),
             ):
                 contextlib.ExitStack().enter_context(mode)  # until the process ends
@@ -106,6 +109,13 @@ class StepRecorder:
             self._nodes[tensor] = node = Node(memory, path)
             _note_sizes(node, tensor)
         return recording
+
+    def _is_wanted(self) -> bool:
+        """Recording reads values back, which would break the capture of a CUDA graph."""
+        if is_capturing():
+            self._on_capture()
+            return False
+        return bool(torch_compat.backward_pass_id() == -1)
 
     def batch_in_use(self, stack: LiveFrames) -> Recording | None:
         """The one whose tensors the innermost frame holds. The last delivered may be read-ahead."""

@@ -10,7 +10,7 @@ import os
 import platform
 import subprocess
 import sys
-from typing import Any
+from typing import Any, Iterable
 
 import torch
 
@@ -67,13 +67,17 @@ def versions() -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if version}
 
 
-def is_dead() -> bool:
-    """Whether a kernel has already failed in this process. Never starts a device itself."""
+def is_dead(used: Iterable[Any] = ()) -> bool:
+    """Whether a kernel has failed on one of the devices that were `used`, or else the current one.
+
+    It asks no other, since asking a device starts it.
+    """
     for name in ("cuda", torch_compat.custom_backend_name()):
         backend: Any = getattr(torch, name, None)
         try:
             if hasattr(backend, "is_initialized") and backend.is_initialized():
-                backend.synchronize()
+                for each in [each for each in list(used) if each.type == name] or [None]:
+                    backend.synchronize(each)
         except RuntimeError:
             return True
     return False

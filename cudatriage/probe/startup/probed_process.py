@@ -143,7 +143,8 @@ class ProbedProcess:
 
     def _hide_gpus(self) -> None:
         if self._settings.device == "cpu" and identity.program() not in identity.LAUNCHERS:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # what the fallback misses must not find a GPU
+            # What the fallback misses must not find a GPU. Windows would delete an empty value.
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
     def _undo_if_last(self, files: FileHooks) -> None:
         """With no supervisor, the last process to exit undoes the job's writes, if any one failed.

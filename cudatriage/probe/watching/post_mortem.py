@@ -23,20 +23,18 @@ from ..provenance.batches import Batch
 from ..provenance.lookup import JobHistory
 from ..provenance.matching import sample_at
 from ..provenance.op_log import OpSite
-from ..tensors import equal, first_true, number, unravel, whole_storage
-from .ring import Ring, Slot, Summary, on_copy
+from ..tensors import equal, first_true, number, whole_storage
+from .ring import Slot, Summary
 from .tripwire import Alarm
 
 RECENT_BATCHES = 8  # the host runs a few steps ahead of the device
+NOT_IN_THE_RING = "None of the copies of recent ops' arguments holds a bad value, or can be read."
 
 
-def investigate_ring(
-    ring: Ring, history: JobHistory, stack: LiveFrames, note: Callable[[str], None]
-) -> Investigation | None:
-    for entry in ring.landed():
-        summary = ring.summary_in(entry) if entry.is_summary else None
-        if summary.bad_count if summary else _copy_in(entry).bad.any():
-            return _investigate(entry, summary, _as_of(entry, history), stack, note)
+def first_bad(slots: Iterable[Slot]) -> Slot | None:
+    for slot in slots:
+        if slot.summary.bad_count if slot.summary else slot.need.without_repeats().bad.any():
+            return slot
     return None
 
 
@@ -47,19 +45,12 @@ def _as_of(entry: Slot, history: JobHistory) -> JobHistory:
     return earlier
 
 
-def _investigate(
-    entry: Slot,
-    summary: Summary | None,
-    history: JobHistory,
-    stack: LiveFrames,
-    note: Callable[[str], None],
+def investigate_slot(
+    entry: Slot, history: JobHistory, stack: LiveFrames, note: Callable[[str], None]
 ) -> Investigation:
-    whole: Requirement | None = None
-    if summary is None:
-        need = _copy_in(entry)
-    else:
-        whole = _delivered(entry, summary, history)
-        need = whole or _one_element(entry, summary)
+    history, summary = _as_of(entry, history), entry.summary
+    whole = _delivered(entry, summary, history) if summary else entry.need
+    need = _one_element(entry, summary) if summary and not whole else whole or entry.need
     site = _site(entry, stack)
     if summary is None and _is_in_last_batch(need, history):
         site.batch = entry.last_batch
@@ -67,10 +58,8 @@ def _investigate(
     work.facts.from_copy = True
     work.run()
     if summary is not None and whole is None:
-        index = None if entry.is_total else unravel(summary.position, entry.geometry.shape)
-        work.place_element(
-            entry.geometry.shape, index, None if entry.is_total else summary.bad_count
-        )
+        place = (None, None) if entry.is_total else (summary.first, summary.bad_count)
+        work.place_element(entry.shape, *place)
     return work
 
 
@@ -81,13 +70,9 @@ def _is_in_last_batch(need: Requirement, history: JobHistory) -> bool:
     return any(values.is_cpu and equal(values.reshape(-1), storage) for values in fields)
 
 
-def _copy_in(entry: Slot) -> Requirement:
-    return on_copy(entry.need, entry.geometry.view(entry.need.tensor.clone().flatten()))
-
-
 def _one_element(entry: Slot, summary: Summary) -> Requirement:
     value = torch.tensor([summary.value], dtype=torch.float64, device="cpu")
-    need = on_copy(entry.need, value.to(entry.need.tensor.dtype))
+    need = entry.need.on(value.to(entry.need.tensor.dtype))
     need.bad = torch.ones(1, dtype=torch.bool, device="cpu")
     need.total = value.long()[0] if entry.is_total else None
     return need
@@ -97,15 +82,10 @@ def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requiremen
     """The field of a recent batch that the summary fits, as a stack of masks would."""
     for batch in list(history.batches.recent)[-RECENT_BATCHES:] if not entry.is_total else ():
         for _, values in batch.kept():
-            if values.is_cpu and values.numel() == math.prod(entry.geometry.shape):
-                need = on_copy(
-                    entry.need, values.view(entry.geometry.shape).to(entry.need.tensor.dtype)
-                )
-                bad = need.bad.flatten()
-                fits = int(bad.sum()) == summary.bad_count and first_true(bad) == (
-                    summary.position,
-                )
-                if fits and need.tensor.flatten()[summary.position].item() == summary.value:
+            if values.is_cpu and values.numel() == math.prod(entry.shape):
+                need = entry.need.on(values.reshape(entry.shape).to(entry.need.tensor.dtype))
+                found = int(need.bad.sum()), first_true(need.bad), need.tensor[summary.first].item()
+                if found == summary:
                     return need
     return None
 

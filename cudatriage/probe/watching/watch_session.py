@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import re
+import threading
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from .. import torch_compat
@@ -13,6 +15,7 @@ from ..checks.checker import Policy
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
 from ..context.stack import LiveFrames, failed_stack
+from ..data import fetcher
 from ..findings import FindingWriter
 from ..installation import installation
 from ..notes import Notes
@@ -21,15 +24,15 @@ from ..protocol.settings import Settings
 from ..provenance.tracer import site_here
 from ..startup.device import is_dead
 from ..thread_state import run_apart
-from .post_mortem import about_last_batches, investigate_ring
-from .ring import Ring
+from .post_mortem import NOT_IN_THE_RING, about_last_batches, first_bad, investigate_slot
+from .ring import RING_BYTES, Ring
+from .ring_memory import allocate
 
 # Their kernels read outside a tensor and go on, so the job would not have died there.
 _NEVER_ASSERT = ("ctc_loss", "multilabel_margin_loss")
 _FROM_A_KERNEL = re.compile(
     r"device-side assert|(?:CUDA|HIP|cuDNN) error|CUBLAS_|index out of bounds"
 )
-_NOT_IN_THE_RING = "None of the copies of recent ops' arguments holds a bad value, or can be read."
 _COMPILED = "The job uses torch.compile, and the ops in compiled code were not checked."
 
 
@@ -41,6 +44,7 @@ class WatchSession:
         self._history = installation.history
         self.findings = FindingWriter(settings.run_dir or None, self._history, emit, self._note)
         self._ring: Ring | None = None
+        self._supervisors_folder, self._lock = settings.spare_dir, threading.Lock()
         self._is_off = self._has_looked = False
 
     def start(self, host_is_device: bool, seems_on_device: Callable[[Tensor], bool | None]) -> None:
@@ -60,19 +64,25 @@ class WatchSession:
         if self._is_off or call.name in _NEVER_ASSERT:
             return
         try:
-            self._ring = self._ring or Ring()
             site = site_here(call.name, self._history.training.steps)
             recent = self._history.batches.recent
             for need in needs:
-                self._ring.add(need, site, recent[-1].serial if recent else -1)
+                ring = self._ring or self._make_ring(_device_of(call))
+                ring.add(need, site, recent[-1] if recent else None)
                 installation.window.tripwire.add_limit(need.limit)
         except Exception as error:
             # On a dead device our copy fails first. The op itself is about to tell the job.
-            if not _FROM_A_KERNEL.search(str(error)) or not is_dead():
+            if not _FROM_A_KERNEL.search(str(error)) or not is_dead([_device_of(call)]):
                 self._is_off = True
                 self._emit(
                     Caution(f"Copying ops' arguments failed, and was switched off: {error!r}")
                 )
+
+    def _make_ring(self, device: torch.device) -> Ring:
+        """DataParallel's threads all reach their first checked op together."""
+        with self._lock:
+            self._ring = self._ring or Ring(allocate(RING_BYTES, device, self._supervisors_folder))
+            return self._ring
 
     def explain(self, error: BaseException, is_over: bool = True) -> None:
         """An error has ended the job, or a notebook's cell."""
@@ -83,18 +93,26 @@ class WatchSession:
 
     def _exiting(self) -> None:
         """A launcher such as Hydra catches the error, and exits by itself."""
-        if self._ring is not None and not self._has_looked and is_dead():
+        fetcher.process.is_expendable = True
+        if self._ring is not None and not self._has_looked and is_dead(self._ring.devices):
             self._look_back([])
 
     def _look_back(self, stack: LiveFrames) -> None:
         def look() -> None:
             ring, history = self._ring, self._history
-            if work := ring and investigate_ring(ring, history, stack, self._note):
+            if slot := ring and first_bad(ring.landed()):
+                work = investigate_slot(slot, history, stack, self._note)
                 self.findings.recording.write_in_stages(work)
-                return
-            why = _COMPILED if torch_compat.has_compiled() else _NOT_IN_THE_RING
-            self._emit(Caution(why + about_last_batches(history, installation.window.alarms)))
+            else:
+                why = _COMPILED if torch_compat.has_compiled() else NOT_IN_THE_RING
+                self._emit(Caution(why + about_last_batches(history, installation.window.alarms)))
+            if ring is not None:
+                ring.mark_as_read()
 
         if self.findings.recording.investigates_next and not self._has_looked:
             self._has_looked = True
             run_apart(look, "read the copies of recent ops' arguments", self._note)
+
+
+def _device_of(call: Call) -> torch.device:
+    return next(tensor.device for tensor in call.tensors if not tensor.is_cpu)

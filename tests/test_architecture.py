@@ -124,3 +124,13 @@ def test_a_name_means_one_thing():
 def test_every_part_has_a_rule():
     parts = {name.split(".")[1] for name in FILES if "." in name} - {"__main__"}
     assert parts == {*MAY_IMPORT, *BASICS, "probe"}
+
+
+def test_nothing_needs_a_name_that_condas_pythons_lack():
+    used = {
+        ast.unparse(node)
+        for tree in TREES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+    }
+    assert used & {"os.O_PATH", "os.memfd_create"} == set()

@@ -15,6 +15,9 @@ def of_loader(loader: AuditLoader) -> list[Phrase]:
         return []
     total = "" if loader.size is None else f" of {loader.size:,}"
     counts = f"{loader.checked:,}{total} read, {len(loader.samples):,} bad"
+    counts += (
+        ", besides those with no number" if any(row.sample is None for row in loader.bad) else ""
+    )
     values_first = sorted(loader.checks, key=lambda check: check.sizes_only)
     checks = list(dict.fromkeys(map(_check, values_first)))
     more = len(checks) - MOST_CHECKS

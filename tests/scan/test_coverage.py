@@ -289,3 +289,13 @@ for y in DataLoader([9 if n == 100 else n % 3 for n in range(120)], 4, num_worke
     break
 """
     assert listed(scan(tmp_path, NO_THREADS_AT_EXIT + source)[1]) == [[100]]
+
+
+def test_a_model_on_the_meta_device_does_no_harm(tmp_path):
+    source = """
+        sketch = nn.Linear(3, 4, device="meta")
+        for y in DataLoader([n % 4 for n in range(40)], 4):
+            F.cross_entropy(sketch(torch.ones(4, 3, device="meta")), y.to("meta"))
+            F.cross_entropy(torch.zeros(4, 4), y)
+    """
+    assert scan(tmp_path, source)[0].returncode == 0

@@ -35,9 +35,9 @@ class Windows:
             "WINEPATH": f"{on_windows(python)};{on_windows(python / 'Library/bin')}",
             "WINEDEBUG": "-all",
             "LC_ALL": "C.UTF-8",
-            # These fill gaps in Wine 8, for OpenMP and NumPy.
+            # These fill gaps in Wine 8, for OpenMP, NumPy and exceptions in C++.
             "KMP_AFFINITY": "disabled",
-            "WINEDLLOVERRIDES": "ucrtbase=n,b",
+            "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
         }
 
     def _start(self, line, **streams):

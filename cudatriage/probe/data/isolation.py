@@ -153,7 +153,7 @@ def _lock_file_system() -> bool:
     rules = libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), 8, 0)
     if rules < 0:
         return False
-    devices = os.open("/dev", os.O_PATH)
+    devices = os.open("/dev", os.O_RDONLY)
     libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", rights, devices), 0)
     libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     is_locked = bool(libc.syscall(_RESTRICT_SELF, rules, 0) == 0)

@@ -149,6 +149,9 @@ def _one_round(sampler: Any, size: int | None) -> tuple[list[list[Any]], bool]:
 
 
 def _key(key: Any) -> Any:
+    """With plain numbers for tensors, which are never equal as keys."""
+    if type(key) is tuple:
+        return tuple(map(_key, key))
     with contextlib.suppress(AttributeError, TypeError):
-        return key.__index__()
+        return key if isinstance(key, bool) else key.__index__()
     return key

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import mmap
 import os
@@ -16,20 +17,23 @@ import torch
 
 from ..protocol.settings import RING_SOCKET
 
+_CLOSE_ON_EXEC = 1
 _PORTABLE = 1  # cudaHostRegister's flag for memory that every device can copy to
 
 
 def allocate(size: int, device: torch.device, supervisors_folder: str | None) -> mmap.mmap:
     """Memory of our own, since CUDA does not promise that what it allocated outlives an assert."""
-    if supervisors_folder and hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError, RuntimeError):  # a sandbox may refuse to pin this kind
+    # An old system lacks memory that can be shared, and a sandbox may refuse to pin it.
+    if supervisors_folder and sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
             return _shared(size, device, os.path.join(supervisors_folder, RING_SOCKET))
     return _pinned(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), device)
 
 
 def _shared(size: int, device: torch.device, address: str) -> mmap.mmap:
     """A file in /dev/shm would take the room that a container leaves for the job's loaders."""
-    with open(os.memfd_create("cudatriage-ring"), "r+b") as file:
+    create = ctypes.CDLL(None).memfd_create  # conda's builds of Python leave it out of `os`
+    with open(create(b"cudatriage-ring", _CLOSE_ON_EXEC), "r+b") as file:
         file.truncate(size)
         memory = _pinned(mmap.mmap(file.fileno(), size), device)
         about = {"pid": os.getpid(), "python": sys.executable, "torch": torch.__path__[0]}

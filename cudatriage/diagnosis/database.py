@@ -155,11 +155,17 @@ class Database:
             listed = essence in map(_essence, signature.conditions)
             if listed or find(signature.condition_pattern, assertion.condition):
                 return signature
-        return _by_part(candidates, assertion, essence.strip(".…&"))
+        by_file = (each for each in candidates if assertion.file and _names_only_files(each))
+        return _by_part(candidates, assertion, essence.strip(".…&")) or next(by_file, None)
 
 
 def location_of(assertion: Assertion) -> str:
     return f"{assertion.file or ''}: {assertion.kernel or ''}"
+
+
+def _names_only_files(signature: Signature) -> bool:
+    has_text = signature.conditions or signature.condition_pattern or signature.message
+    return bool(signature.files) and not has_text
 
 
 def _fits_file(signature: Signature, file: str | None) -> bool:

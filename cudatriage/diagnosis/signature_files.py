@@ -200,8 +200,10 @@ def _signature(
 
 
 def _incomplete(signature: Signature) -> str | None:
-    if not (signature.conditions or signature.condition_pattern or signature.message):
-        return "needs conditions, a condition_pattern or a message"
+    if not (
+        signature.conditions or signature.condition_pattern or signature.message or signature.files
+    ):
+        return "needs conditions, a condition_pattern, a message or files"
     if signature.message and not (signature.words and all(signature.words)):
         return "needs words to find its message by"
     if not (signature.matches and signature.near_misses):

@@ -171,8 +171,8 @@ def _copy_around_holes(path: str, copy: str) -> None:
 def _mount_of(folder: str) -> tuple[int, str]:
     """Two bind mounts of one disk share a device number, yet no link can join them."""
     mount = ""
-    with contextlib.suppress(OSError, AttributeError):
-        descriptor = os.open(folder, os.O_PATH)
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             with open(f"/proc/self/fdinfo/{descriptor}") as facts:
                 mount = next((line for line in facts if line.startswith("mnt_id")), "")

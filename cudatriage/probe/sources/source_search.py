@@ -98,7 +98,8 @@ class SourceSearch:
             )
         if batch is None or index is None or batch.is_stream:
             return
-        if made.reads is None and not self._comes_again(batch, index):
+        pyg_graphs.add_bad_edge(self.facts, batch.sample(index))
+        if made.reads is None and not (self.facts.graph_nodes or self._comes_again(batch, index)):
             return
         if made.reads is None:
             source = sample_reads.read_again(batch.dataset, index, family)
@@ -106,7 +107,6 @@ class SourceSearch:
             source = sample_reads.source_of(batch.dataset, index, family, made.reads, made.trail)
         self.source = dataclasses.replace(source, added_by=made.added_by, is_random=made.is_random)
         self.source = ultralytics_labels.with_label_file(self.source, batch.dataset, self.pinpoint)
-        pyg_graphs.add_bad_edge(self.facts, batch.sample(index))
 
     def _comes_again(self, batch: Batch, index: int) -> bool:
         """A dataset that ignores its index now gives another sample, whose file is innocent."""

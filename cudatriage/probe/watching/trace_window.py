@@ -37,7 +37,7 @@ MOST_OPS = 50_000  # a job that only generates has neither batches nor steps to 
 def _locked(method: Method) -> Method:
     @functools.wraps(method)
     def call(window: TraceWindow, *args: Any, **options: Any) -> Any:
-        with window._lock:
+        with window.lock:
             return method(window, *args, **options)
 
     return cast(Method, call)
@@ -59,7 +59,7 @@ class TraceWindow:
         self._batches_left = self._steps_left = self._passes = 0
         self._is_prefetched = self._has_gone_backward = False
         self._delivered = self._backward_passes = 0  # in this pass
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def set_up(self, *, is_thorough: bool, may_compile: bool) -> None:
         """Only a thorough window keeps large tensors, or opens in a job that has no loader."""

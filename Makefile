@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 FOUND := || [ $$? -eq 1 ]
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -rs
 
-.PHONY: demo test test-all test-ci bytecode gpu-wheels test-gpu lint benchmarks
+.PHONY: demo test test-all test-slow bytecode gpu-wheels test-gpu lint benchmarks
 
 demo: .venv/has-tool
 	$(BIN)/cudatriage sample_logs/synthetic-class-target.log $(FOUND)
@@ -26,8 +26,8 @@ test-all: bytecode
 bytecode: .venv/has-test
 	$(BIN)/python -m compileall -q cudatriage tests/simulator
 
-test-ci: bytecode
-	$(PYTEST) -m "not gpu and not overlapping"
+test-slow: bytecode
+	$(PYTEST) -m "slow and not gpu and not overlapping"
 
 gpu-wheels:
 	$(PYTHON) tests/gpu/offline.py --gather $(GPU_PYTHON)

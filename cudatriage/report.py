@@ -1,6 +1,6 @@
 """The public result. Views see nothing else, and what is not known is None, never a guess.
 
-The pinpoint and its parts are defined beside the probe that fills them in, and are offered here.
+The pinpoint and its parts are defined beside the probe that fills them in.
 """
 
 from __future__ import annotations
@@ -14,22 +14,18 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from cudatriage.errors import TriageError
+from cudatriage.migrations import upgraded_report
 from cudatriage.probe.protocol.pinpoint import (
-    Bin as Bin,
-    Dataset as Dataset,
-    Family as Family,
-    FileChange as FileChange,
-    Frame as Frame,
-    Link as Link,
-    Number as Number,
-    Picture as Picture,
-    Pinpoint as Pinpoint,
-    SampleSource as SampleSource,
-    Series as Series,
-    as_number as as_number,
-    format_number as format_number,
+    Bin,
+    Family,
+    FileChange,
+    Frame,
+    Number,
+    Pinpoint,
+    Series,
+    as_number,
 )
-from cudatriage.probe.protocol.scan_results import BadSample as BadSample, FieldCheck as FieldCheck
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
 from cudatriage.version import VERSION
 
 SCHEMA_VERSION = 1
@@ -227,7 +223,7 @@ class Report:
                 f"the report has format {version} and this cudatriage reads up to "
                 f"{SCHEMA_VERSION}: upgrade cudatriage"
             )
-        return from_plain(cls, data)
+        return from_plain(cls, upgraded_report(data))
 
     def _repr_html_(self) -> str:
         # Notebooks ask the object itself, so the view is looked up when they do.

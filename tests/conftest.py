@@ -1,5 +1,9 @@
 import signal
 
+import pytest
+
+from cudatriage.probe.protocol import debug_log
+
 
 def pytest_configure():
     """`nohup make test &` ignores these signals, and the jobs that tests start would too."""
@@ -8,3 +12,14 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # a handler, unlike SIG_IGN, is not inherited
+
+
+@pytest.fixture(autouse=True)
+def no_slip_in_the_probe(request):
+    """The probe survives its own errors, so only its debug log shows one."""
+    folder = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
+    yield
+    homes = ("", "*/", ".cudatriage/*/") if folder else ()
+    logs = (log for home in homes for log in folder.glob(f"{home}{debug_log.FILE_NAME}"))
+    lines = (line for log in logs for line in log.read_text().splitlines())
+    assert [line for line in lines if line.startswith(debug_log.UNEXPECTED)] == []

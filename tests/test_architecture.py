@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "cudatriage"
-BASICS = ("errors", "files", "shell", "version")
+BASICS = ("errors", "files", "migrations", "shell", "version")
 PROTOCOL = "probe.protocol"
 STAGES = ("report", "facts", "logs", "runner", "diagnosis", "views", "probe")
 MAY_IMPORT = {
@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "logs": ("facts", PROTOCOL),
     "runner": ("facts", PROTOCOL, "probe.files"),
     "diagnosis": ("facts", "report", PROTOCOL),
-    "views": ("report",),
+    "views": ("report", PROTOCOL),
     "api": STAGES,
     "cli": (*STAGES, "api"),
     "integrations": (*STAGES, "api"),
@@ -71,7 +71,7 @@ def test_no_modules_import_each_other_in_a_circle():
         module: {home(name) for name in imports(module)} & FILES.keys() - {module, "cudatriage"}
         for module in FILES
     }
-    assert "cudatriage.probe.installation" in graph["cudatriage.probe.run_session"]
+    assert "cudatriage.probe.installation" in graph["cudatriage.probe.sessions.run_session"]
     graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
 
 
@@ -91,7 +91,7 @@ def test_the_probe_and_its_protocol_can_be_copied_out_alone(part):
 
 @pytest.mark.parametrize("part", ["hooks", "checks"])
 def test_hooks_and_checks_know_no_policy_and_no_investigation(part):
-    later = ("probe.policies", "probe.investigation", "probe.provenance", "probe.installation")
+    later = ("probe.sessions", "probe.explain", "probe.history", "probe.installation")
     assert [found for found in imports_of(f"probe.{part}") if within(found[1], *later)] == []
 
 
@@ -113,8 +113,7 @@ def test_private_names_of_torch_stand_in_one_module():
 
 def test_a_name_means_one_thing():
     files = collections.Counter(file.name for file in FILES.values())
-    # Both errors.py hold a released exception, whose pickles name its module.
-    assert {name for name, count in files.items() if count > 1} == {"__init__.py", "errors.py"}
+    assert {name for name, count in files.items() if count > 1} == {"__init__.py"}
     classes = collections.Counter(
         node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
     )

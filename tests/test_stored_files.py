@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from cudatriage import triage
+from cudatriage import Report, triage, views
 from tests.support import ROOT, cudatriage
 from tests.views.test_json import leaves
 
@@ -39,3 +39,8 @@ def test_a_capsule_replays():
 def test_a_teams_rules_pass_their_check():
     done = cudatriage("signatures", "check", STORED / "team")
     assert "1 cause rules, 2 examples, 0 failed" in done.stdout
+
+
+def test_an_audit_with_only_sample_numbers_fills_the_list():
+    report = Report.from_json('{"schema_version": 1, "audit": {"samples": [4, 9]}}')
+    assert [row.split(",")[1] for row in views.render(report, "csv").splitlines()[1:]] == ["4", "9"]

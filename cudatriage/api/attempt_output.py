@@ -12,7 +12,7 @@ from cudatriage.errors import TriageError
 from cudatriage.facts.log_facts import LogFacts, SavedReport
 from cudatriage.facts.run_facts import AttemptResult, first_to_fail
 from cudatriage.logs.input.sources import Source, open_log
-from cudatriage.report import Frame
+from cudatriage.probe.protocol.pinpoint import Frame
 
 
 def with_output(

@@ -17,6 +17,7 @@ from cudatriage.diagnosis.from_runs.scan_report import with_scan
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
 from cudatriage.files import write_atomically
+from cudatriage.probe.protocol import debug_log
 from cudatriage.probe.protocol.settings import Conditions
 from cudatriage.report import Report
 from cudatriage.runner.attempt_files import touched_files
@@ -106,6 +107,7 @@ def _logs(folder: RunFolder, start: JobStart | None, alone: bool) -> list[Path]:
         folders[:] = [name for name in folders if name not in OWN_NAMES and depth < LOG_DEPTH]
         suffixes = LOG_SUFFIXES if depth else LOG_SUFFIXES | {".txt"}
         paths = (Path(parent, name) for name in sorted(names))
+        paths = (path for path in paths if path != folder.path / debug_log.FILE_NAME)
         found += [path for path in paths if suffixes & set(path.suffixes) and path.is_file()]
     if start is None:
         return found

@@ -48,7 +48,7 @@ class Request:
 
 def launched(settings: Settings, folder: RunFolder) -> Settings:
     """The user's choices, made ready for one launch."""
-    needs_seed = settings.seed is None and settings.mode != "watch"
+    needs_seed = settings.seed is None and not settings.is_hands_off
     return dataclasses.replace(
         settings,
         run_dir=str(folder.path),

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cudatriage.facts.log_facts import Assertion, SearchPhrase, find
-from cudatriage.report import CauseId, Family
+from cudatriage.probe.protocol.pinpoint import Family
+from cudatriage.report import CauseId
 
 ClueFact = Literal[
     "diverged", "overflowed", "first-steps", "first-epoch", "late", "peer-raised", "first-dead-test"

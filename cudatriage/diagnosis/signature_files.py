@@ -23,6 +23,7 @@ from cudatriage.diagnosis.database import (
     SignatureCause,
 )
 from cudatriage.errors import TriageError
+from cudatriage.migrations import current_clues
 
 FORMAT = 1
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -31,8 +32,6 @@ BUILT_IN = next(filter(Path.is_dir, [_PACKAGE / "signatures"]), _PACKAGE.parent 
 _INHERITED = ("family", "title", "meaning", "rerun", "ops", "guilty", "wont_help", "references")
 _PATTERNS = ("condition_pattern", "location", "message", "guilty", "pattern")
 _SUBFOLDERS = ("kernels", "causes", "libraries")
-# Clues that the built-in files once had. A team's file may still name them.
-_RETIRED_CLUES = ("other-device", "randperm-bug", "sentinel-frames")
 _FACT_NAMES = {field.name for field in dataclasses.fields(CauseFacts)}
 _Table = dict[str, Any]
 T = TypeVar("T")
@@ -145,10 +144,10 @@ def _terms(file: _File) -> dict[str, str]:
 
 def _cause(kind: type[C], file: _File, table: _Table, here: str, clues: dict[str, Clue]) -> C:
     cause = _build(kind, file, table, here)
-    named = [name for name in cause.clues if name not in _RETIRED_CLUES] + table.get("needs", [])
-    for name in (name for name in named if name not in clues):
+    shown: tuple[str, ...] = current_clues(cause.clues, clues)
+    for name in (name for name in (*shown, *table.get("needs", [])) if name not in clues):
         raise file.refuse(f"there is no clue {name!r}", here, name)
-    return dataclasses.replace(cause, clues=tuple(name for name in cause.clues if name in clues))
+    return dataclasses.replace(cause, clues=shown)
 
 
 def _list(file: _File, key: str, holder: _Table | None = None) -> list[_Table]:

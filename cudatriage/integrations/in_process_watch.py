@@ -23,13 +23,17 @@ def watch() -> None:
     """
     if "_cudatriage_probe" in sys.modules:  # the command has done this already
         return
+    from cudatriage.probe.sessions.session import JobProcess
+    from cudatriage.probe.sessions.watch_session import WatchSession
     from cudatriage.probe.startup import device
-    from cudatriage.probe.watching.watch_session import WatchSession
 
     records: list[Record] = []
-    session = WatchSession(Settings.for_watching("auto"), records.append, lambda step: None)
+    process = JobProcess(
+        Settings.for_watching("auto"), records.append, device.accelerator() is None
+    )
+    session = WatchSession(process)
     atexit.register(_show, records)  # before the session's own, so that it runs after
-    session.start(device.accelerator() is None, lambda tensor: False)
+    session.start()
 
     def after_cell(result: Any) -> None:
         if result.error_in_exec is not None:

@@ -13,7 +13,7 @@ from IPython.display import display
 import cudatriage
 from cudatriage import views
 from cudatriage.integrations.caught import device_is_dead, report_of, stopped_op
-from cudatriage.probe.errors import hide_probe_frames
+from cudatriage.probe.device_assert import hide_probe_frames
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionResult, InteractiveShell

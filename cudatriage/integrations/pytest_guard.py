@@ -8,7 +8,7 @@ import pytest
 import cudatriage
 from cudatriage import views
 from cudatriage.integrations.caught import device_is_dead, report_of, stopped_op
-from cudatriage.probe.errors import hide_probe_frames
+from cudatriage.probe.device_assert import hide_probe_frames
 
 
 class GuardedTests:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from . import torch_compat
 from .checks.op_rules import Check
 from .checks.requirement import Requirement, Rule
-from .errors import DeviceAssertError
+from .device_assert import DeviceAssertError
 from .hooks.ops import overloads
 from .installation import installation
+from .sessions.guard_session import Guard
 
 __all__ = ["DeviceAssertError", "Requirement", "guard", "register_check"]
 
@@ -47,50 +45,3 @@ def register_check(op: Any, rule: Rule) -> None:
         raise ValueError(f"torch has no op {name!r}: define it first, and name it 'namespace::op'")
     installation.hook()
     installation.add_check(Check(rule, (name,)))
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Guard:
-    """A context manager and a decorator. It keeps no state, so threads can share one."""
-
-    def __init__(self, capsules: str | None) -> None:
-        self._capsules = capsules
-
-    def __enter__(self) -> None:
-        installation.open_guard(self._capsules)
-
-    def __exit__(self, *error: object) -> None:
-        installation.close_guard(self._capsules)
-
-    def __call__(self, function: Function) -> Function:
-        # A coroutine's or a generator's body runs after the call has returned.
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            with self:
-                return (yield from function(*args, **kwargs))
-
-        async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-            items = function(*args, **kwargs)
-            with self:
-                try:
-                    async for item in items:
-                        yield item
-                finally:
-                    await items.aclose()
-
-        kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-            (inspect.iscoroutinefunction, coroutine),
-            (inspect.isgeneratorfunction, generator),
-            (inspect.isasyncgenfunction, stream),
-        ]
-        wrapper = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
-        return cast(Function, functools.wraps(function)(wrapper))

@@ -1,4 +1,4 @@
-"""The one installation in a process, shared by `cudatriage run` and every `guard()`.
+"""The one installation in a process, shared by a command's session and every `guard()`.
 
 Its hooks go in once and stay, passing calls straight through while nobody wants them: taking
 a patch away is not safe while other threads may be inside it. Only the kernels, which slow a small
@@ -12,124 +12,107 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .call_site import read_call_site
-from .checks.checker import ChoosePolicy, Enforcement, OpChecker, OpRules, Policy, is_capturing
+from .checks.checker import Enforcement, OpChecker, OpRules, Policy, is_capturing
 from .checks.op_rules import CHECKS, Check
-from .checks.requirement import Requirement
-from .checks.violation import Call, Violation
+from .checks.violation import Call
 from .context.stack import LiveFrames, in_dataset_code
+from .explain.call_site import read_call_site
+from .explain.lookup import JobHistory
+from .history.trace_window import TraceWindow
 from .hooks import events
-from .hooks.events import Topic
 from .hooks.file_reads import hook_memmaps
 from .hooks.loaders import hook_loaders
 from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
-from .investigation import Investigation, investigate
 from .libraries.dispatched_batches import follow_dispatched_batches
-from .policies import RaisePolicy
-from .provenance.batches import Batch
-from .provenance.lookup import JobHistory
+from .sessions.session import Session, Update
 from .thread_state import in_loader, state
-from .watching.trace_window import TraceWindow
 
 RETURNING_GUARD_SECONDS = 10.0
-
-
-class Update(NamedTuple):
-    """What one optimizer's step did."""
-
-    is_new_step: bool = False  # False for one that joins a step, as a GAN's second optimizer does
-    newly_non_finite: Tensor | None = None
 
 
 class Installation:
     def __init__(self) -> None:
         self.history = JobHistory()
-        # Published once the history has taken in the hooks' events.
-        self.batch_added: Topic[Batch] = Topic()
-        self.weights_updating: Topic[list[Tensor]] = Topic()
-        self.weights_updated: Topic[Update] = Topic()
-        self._run_policy: ChoosePolicy | None = None
-        self._guard_policy = RaisePolicy(self._investigate_for_guard, host_errors=True)
-        self._note: Callable[[str], None] = lambda text: None
-        self._host_is_device = False
-        self._defer: Callable[[Call, list[Requirement]], None] | None = None
-        self.uses_window = True
-        self.window = TraceWindow(self.history, lambda text: self._note(text))
+        self.window = TraceWindow(self.history, self.note)
+        self.guards: list[Session] = []  # the open ones, innermost last
+        self._session: Session | None = None  # the command's, which lasts as long as the process
         self._awaiting_backward: Optimizer | None = None
-        self._guards: list[str | None] = []  # the capsule folder of each open guard
         self._enforcement: Enforcement | None = None  # None while nobody wants checks
         self._checkers: dict[Any, OpChecker] = {}
         self._hooked = self._has_kernels = self._is_returning = False
         self._closed_at = -math.inf
         self._lock = threading.RLock()
 
-    def start_run(
-        self,
-        policy: ChoosePolicy,
-        note: Callable[[str], None],
-        host_is_device: bool,
-        defer: Callable[[Call, list[Requirement]], None] | None = None,
-    ) -> None:
-        """With `defer`, a call outside a window or a guard is handed to that, and not judged."""
+    def attach(self, session: Session) -> None:
+        """Serve this session for the rest of the process."""
         with self._lock:
-            self._defer, self.window.on_change = defer, self._enforce
+            self._session, self.window.on_change = session, self._enforce
             self.history.training.saw_start = True
-            self._run_policy, self._note, self._host_is_device = policy, note, host_is_device
+            self._set_up(session)
             self._enforce()
 
-    def open_guard(self, capsules: str | None) -> None:
+    def open_guard(self, guard: Session) -> None:
         with self._lock:
-            if not self._guards and not self._run_policy:
-                self.window.set_up(is_thorough=False, may_compile=True)
+            if not self.guards and not self._session:
+                self._set_up(guard)
                 self._is_returning = time.monotonic() - self._closed_at < RETURNING_GUARD_SECONDS
-            self._guards.append(capsules)
+            self.guards.append(guard)
             self._enforce()
 
-    def close_guard(self, capsules: str | None) -> None:
+    def close_guard(self, guard: Session) -> None:
         with self._lock:
-            self._guards.remove(capsules)
-            if self._guards or self._run_policy:
+            self.guards.remove(guard)
+            if self.guards or self._session:
                 self._enforce()
             else:
                 self.window.close()
                 self._enforcement, self.history, switch.is_on = None, JobHistory(), False
-                self.window = TraceWindow(self.history, self._note)
+                self.window = TraceWindow(self.history, self.note)
                 # A guard around each step would otherwise put the kernels back each time.
                 self._has_kernels = self._is_returning or not remove_kernels()
                 self._closed_at = time.monotonic()
 
+    def note(self, text: str) -> None:
+        if self._session is not None:
+            self._session.note(text)
+
+    def _set_up(self, session: Session) -> None:
+        self.history.training.tests_weights = session.tests_weights
+        if session.tracing != "off":
+            is_thorough = session.tracing == "thorough"
+            self.window.set_up(is_thorough=is_thorough, may_compile=session.may_compile)
+
+    @property
+    def _uses_window(self) -> bool:
+        return self._session is None or self._session.tracing != "off"
+
     def _enforce(self) -> None:
         self.hook()
-        read_site = functools.partial(read_call_site, self.history, self._note)
-        defer = None if self._guards or self.window.is_open else self._defer
-        self._enforcement = Enforcement(self._policy_for, read_site, self._note, defer)
+        read_site = functools.partial(read_call_site, self.history, self.note)
+        session = None if self.guards or self.window.is_open else self._session
+        defer = session.defer if session and session.defers else None
+        self._enforcement = Enforcement(self._policy_for, read_site, self.note, defer)
         switch.is_on = True
 
     def _policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         if state.policy is not None:
             return cast(Policy, state.policy)
-        if not self._guards and call.on_host and in_dataset_code(stack):
+        if not self.guards and call.on_host and in_dataset_code(stack):
             return None
-        policy = self._run_policy(call, stack) if self._run_policy else None
-        return policy or (self._guard_policy if self._guards else None)
+        sessions = filter(None, (self._session, *self.guards[-1:]))
+        return next(filter(None, (each.policy_for(call, stack) for each in sessions)), None)
 
     def enforcement_for(self, *, on_device: bool) -> Enforcement | None:
-        wanted = (
-            on_device or self._guards or state.policy or (self._host_is_device and not in_loader())
-        )
-        return self._enforcement if wanted else None
-
-    def _investigate_for_guard(self, violation: Violation) -> Investigation:
-        capsules = next(filter(None, self._guards[::-1]), None)
-        # Steps taken before the guard opened were not counted.
-        violation.site.step = violation.site.step or None
-        return investigate(violation, self.history, self._note, capsules).find_source()
+        if on_device or self.guards or state.policy:
+            return self._enforcement
+        checks_host = self._session is not None and self._session.process.host_is_device
+        return self._enforcement if checks_host and not in_loader() else None
 
     def hook(self) -> None:
         with self._lock:
@@ -192,11 +175,14 @@ class Installation:
         if not training.tests_weights:
             return
         training.test_gradients(optimizer)
-        self.weights_updating.publish(training.watched_by(optimizer))
+        if self._session is not None:
+            self._session.before_update(training.watched_by(optimizer))
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._awaiting_backward = None
-        self.weights_updated.publish(self._observe(self._update_by, optimizer) or Update())
+        update = self._observe(self._update_by, optimizer) or Update()
+        if self._session is not None:
+            self._session.after_update(update)
         if self.window.is_open:
             self._observe(self._end_step, None)
 
@@ -208,11 +194,11 @@ class Installation:
         return Update(is_new_step, self._newly_non_finite(optimizer))
 
     def _newly_non_finite(self, optimizer: Optimizer) -> Tensor | None:
-        is_traced = self.history.log is not None and (self.window.is_whole or not self.uses_window)
+        is_traced = self.history.log is not None and (self.window.is_whole or not self._uses_window)
         try:
             return self.history.training.newly_non_finite(optimizer, always=is_traced)
         except Exception as error:  # the step still counts
-            self._note(f"Could not test the weights: {error!r}")
+            self.note(f"Could not test the weights: {error!r}")
             return None
 
     def _end_step(self, _: None) -> None:
@@ -224,16 +210,17 @@ class Installation:
 
     def _add_batch(self, delivery: events.Delivery) -> None:
         batch = self.history.batches.add(delivery)
-        if self.uses_window:
+        if self._uses_window:
             self.window.batch_added(batch)
-        self.batch_added.publish(batch)
+        if self._session is not None:
+            self._session.batch_added(batch)
 
     def _add_sent_batch(self, data: Any) -> None:
-        if self.uses_window:
+        if self._uses_window:
             self.window.batch_added(self.history.batches.add_sent(data))
 
     def _end_pass(self, _: events.Epoch) -> None:
-        if self.uses_window:
+        if self._uses_window:
             self.window.pass_ended()
 
     def _observe(self, work: Callable[[Any], Any], event: Any) -> Any:
@@ -244,7 +231,7 @@ class Installation:
         try:
             return work(event)
         except Exception as error:
-            self._note(f"Could not follow the job in {work.__name__}: {error!r}")
+            self.note(f"Could not follow the job in {work.__name__}: {error!r}")
             return None
         finally:
             state.ours = False

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils.data import get_worker_info
 
+from .protocol import debug_log
+
 ANALYSIS_SECONDS = 120
 
 
@@ -44,6 +46,7 @@ def run_apart(work: Callable[[], None], purpose: str, note: Callable[[str], None
             with _random_state_kept():
                 work()
         except Exception as error:
+            debug_log.record(purpose, error)
             note(f"Could not {purpose}: {error!r}")
 
     thread = threading.Thread(target=main, name="cudatriage", daemon=True)

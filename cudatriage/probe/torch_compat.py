@@ -1,7 +1,7 @@
 """Every private name of torch's that the probe uses, so that a new torch needs one file checked.
 
 A name that this torch lacks is None: the module must load even in a torch that is too old to probe.
-The small probe loads it too, so it keeps to Python 3.7.
+The basic checks load it too, so it keeps to Python 3.7.
 """
 
 from __future__ import annotations

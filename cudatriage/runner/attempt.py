@@ -9,13 +9,13 @@ from pathlib import Path
 from cudatriage.facts.run_facts import AttemptResult, Ending
 from cudatriage.probe.protocol import identity
 from cudatriage.probe.protocol.settings import Settings
+from cudatriage.runner.argument_copies import ArgumentCopies
 from cudatriage.runner.attempt_files import prepare_files, refusals, settle_files
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.folder import RunFolder
 from cudatriage.runner.job_environment import probe_variables
 from cudatriage.runner.record_reader import Records, reasons_unprobed
 from cudatriage.runner.relay import SavedOutput
-from cudatriage.runner.rings import Rings
 from cudatriage.runner.signals import Signals
 from cudatriage.runner.supervisor import Limits, Supervisor
 
@@ -43,16 +43,16 @@ def run_attempt(
         environment.pop(stale, None)
 
     context.cleanup.expect(settings)
-    is_journalled = settings.mode != "watch"
+    is_journalled = not settings.is_hands_off
     listener = (
         prepare_files(settings, context.command, context.crash_logs) if is_journalled else None
     )
-    rings = Rings(None if is_journalled else settings.spare_dir)
-    supervisor = Supervisor(limits, records, output, context.signals, context.cleanup, rings)
+    copies = ArgumentCopies(None if is_journalled else settings.spare_dir)
+    supervisor = Supervisor(limits, records, output, context.signals, context.cleanup, copies)
     with listener or contextlib.nullcontext():
         ending = supervisor.run(context.command, environment, listener)
     records.refresh(final=True)
-    rings.read_and_close(records, output.asserted_at is not None)
+    copies.read_and_close(records, output.asserted_at is not None)
     processes = tuple(records.processes)
     if is_journalled:
         settle_files(settings, processes, ending)

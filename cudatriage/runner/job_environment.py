@@ -17,7 +17,7 @@ def probe_variables(
     settings: Settings, startup: Path | None, inherited: Mapping[str, str]
 ) -> dict[str, str]:
     """What to add to the `inherited` environment. With no `startup` folder there is no probe."""
-    if settings.mode == "watch":
+    if settings.is_hands_off:
         found = _reach_every_python(startup, inherited) if startup else None
         return {VARIABLE: settings.to_json(), **found} if found else {}
     variables = {"PYTHONUNBUFFERED": "1"}

@@ -15,12 +15,12 @@ from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Ending
 from cudatriage.probe.protocol.records import StopReason
 from cudatriage.runner import memory
+from cudatriage.runner.argument_copies import ArgumentCopies
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.file_listener import FileListener
 from cudatriage.runner.process_tree import Tree, adopt_orphans
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.relay import Relay, SavedOutput
-from cudatriage.runner.rings import Rings
 from cudatriage.runner.signals import Signals
 
 TICK_SECONDS = 0.05
@@ -91,9 +91,9 @@ class Supervisor:
         output: SavedOutput,
         signals: Signals,
         cleanup: CleanupProcess,
-        rings: Rings,
+        copies: ArgumentCopies,
     ) -> None:
-        self._rings = rings
+        self._copies = copies
         self._limits = limits
         self._records = records
         self._output = output
@@ -160,7 +160,7 @@ class Supervisor:
                 return "timeout"
             if self._tick():
                 self._records.refresh()
-                self._rings.free_finished(self._records.processes)
+                self._copies.free_finished(self._records.processes)
                 self._pace()
             if self._limits.hands_off:
                 continue
@@ -178,7 +178,7 @@ class Supervisor:
         """Wait a moment and pass signals on. True where it was time to look at the processes."""
         time.sleep(TICK_SECONDS)  # Popen.wait with a time-out would wake many times over
         self._job.poll()
-        self._rings.receive()
+        self._copies.receive()
         for number in self._signals.for_us_alone():
             self._pass_on(number)
         if self._signals.resized:

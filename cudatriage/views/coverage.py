@@ -2,7 +2,9 @@
 
 from pathlib import PureWindowsPath
 
-from cudatriage.report import Audit, AuditLoader, BadSample, FieldCheck, format_number
+from cudatriage.probe.protocol.pinpoint import format_number
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
+from cudatriage.report import Audit, AuditLoader
 from cudatriage.views import phrases, source_facts
 from cudatriage.views.phrases import Aside, Code, Phrase, phrase
 

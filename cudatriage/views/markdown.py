@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from cudatriage.report import Audit, Cause, Event, Frame, Link, Pinpoint, Report
+from cudatriage.probe.protocol.pinpoint import Frame, Link, Pinpoint
+from cudatriage.report import Audit, Cause, Event, Report
 from cudatriage.views import phrases, summary, tables
 from cudatriage.views.phrases import Code, Phrase, first, inline_code, phrase
 from cudatriage.views.sharing import Draft, Drafts, folded_log, is_web_link

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from cudatriage import shell
-from cudatriage.report import Dataset, Event, Frame, Link, Report
+from cudatriage.probe.protocol.pinpoint import Dataset, Frame, Link
+from cudatriage.report import Event, Report
 
 NO_EVIDENCE = "Common for this failure, but nothing here shows it."
 INFERRED = (

@@ -10,16 +10,9 @@ import re
 from collections.abc import Callable
 from pathlib import PureWindowsPath
 
-from cudatriage.report import (
-    Audit,
-    BadSample,
-    Cause,
-    FileChange,
-    Picture,
-    Pinpoint,
-    Report,
-    SampleSource,
-)
+from cudatriage.probe.protocol.pinpoint import FileChange, Picture, Pinpoint, SampleSource
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Audit, Cause, Report
 from cudatriage.views.credentials import REDACTED
 from cudatriage.views.strings import map_text
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cudatriage.report import BadSample, Report
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Report
 from cudatriage.views import summary
 from cudatriage.views.redact import redact
 from cudatriage.views.strings import clip, map_text, printable

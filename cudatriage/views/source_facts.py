@@ -1,6 +1,6 @@
 """What to open, in words: a sample's file, row and text."""
 
-from cudatriage.report import SampleSource
+from cudatriage.probe.protocol.pinpoint import SampleSource
 from cudatriage.views import phrases
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, phrase
 

@@ -5,7 +5,9 @@ import io
 import re
 from collections.abc import Iterator
 
-from cudatriage.report import AuditLoader, BadSample, Report, SampleSource
+from cudatriage.probe.protocol.pinpoint import SampleSource
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import AuditLoader, Report
 from cudatriage.views import phrases
 from cudatriage.views.strings import one_line, printable
 
@@ -16,7 +18,7 @@ _NOT_READ_AS_TEXT = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+@-])|^(?=[\d.,/:eE+-]*\d
 
 def render_csv(report: Report) -> str:
     text = io.StringIO()
-    rows = (_row(loader, row) for loader in _loaders(report) for row in _bad_samples(loader))
+    rows = (_row(loader, row) for loader in _loaders(report) for row in loader.bad)
     csv.writer(text).writerows([HEADINGS, *([_as_text(cell) for cell in row] for row in rows)])
     return "\ufeff" + text.getvalue()  # without this mark, Excel does not read it as UTF-8
 
@@ -24,14 +26,10 @@ def render_csv(report: Report) -> str:
 def _loaders(report: Report) -> Iterator[AuditLoader]:
     found = report.pinpoint
     if report.audit:
-        yield from report.audit.loaders or [AuditLoader("", samples=report.audit.samples)]
+        yield from report.audit.loaders
     elif found:
         row = BadSample(found.sample, None, found.value, found.bad_count or 0, source=found.source)
         yield AuditLoader((found.source and found.source.loader) or "", bad=(row,))
-
-
-def _bad_samples(loader: AuditLoader) -> tuple[BadSample, ...]:
-    return loader.bad or tuple(map(BadSample, loader.samples))
 
 
 def _row(loader: AuditLoader, row: BadSample) -> list[object]:

@@ -4,18 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from cudatriage.report import (
-    Audit,
-    Cause,
-    Event,
-    Frame,
-    NextStep,
-    Pinpoint,
-    Report,
-    SampleSource,
-    Series,
-    format_number,
-)
+from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint, SampleSource, Series, format_number
+from cudatriage.report import Audit, Cause, Event, NextStep, Report
 from cudatriage.views import phrases, source_facts
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, counted, phrase
 

@@ -5,22 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cudatriage.report import (
-    Attempt,
-    Audit,
-    AuditGroup,
-    AuditLoader,
-    BadSample,
-    Event,
+from cudatriage.probe.protocol.pinpoint import (
     FileChange,
     Frame,
     Link,
     Pinpoint,
-    Rank,
-    Report,
     Series,
     format_number,
 )
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Attempt, Audit, AuditGroup, AuditLoader, Event, Rank, Report
 from cudatriage.views import coverage, phrases, summary
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, counted, phrase
 from cudatriage.views.summary import Entry

@@ -6,16 +6,9 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from cudatriage.report import (
-    Attempt,
-    Audit,
-    AuditLoader,
-    BadSample,
-    Cause,
-    NextStep,
-    Report,
-    format_number,
-)
+from cudatriage.probe.protocol.pinpoint import format_number
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Attempt, Audit, AuditLoader, Cause, NextStep, Report
 from cudatriage.views import coverage, phrases, summary
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, phrase
 from cudatriage.views.strings import clip, map_text, one_line, printable

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from cudatriage import TriageError, triage
+from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import (
     ChecksStarted,
     Exited,
@@ -18,7 +19,6 @@ from cudatriage.probe.protocol.records import (
 )
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.probe.startup.recorder import Recorder
-from cudatriage.report import Pinpoint
 from cudatriage.runner.folder import RunFolder
 from tests.rerun.jobs import LOSS_ASSERT
 

@@ -11,8 +11,8 @@ from cudatriage.api.read_logs import read_logs
 from cudatriage.diagnosis import signature_files
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.from_runs.finding_report import explain
+from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import Finding
-from cudatriage.report import Pinpoint
 from tests.logs.crashes import CRASH, assertion
 from tests.support import ROOT, cudatriage, run_script
 

@@ -134,7 +134,7 @@ def test_a_broken_file_is_refused_with_its_name_and_line(tmp_path, good, bad, co
 
 @pytest.mark.parametrize("key", ["id", "title", "conditions", "matches", "fix", "words"])
 def test_a_missing_key_is_named(tmp_path, key):
-    text = re.sub(rf"(?m)^{key} = .*$", "", TEAM)
+    text = re.sub(rf"(?m)^({key}|files) = .*$", "", TEAM)
     with pytest.raises(TriageError, match=rf"team\.toml:\d+: .*{key}"):
         signature_files.load([team_folder(tmp_path, text)])
 

@@ -77,7 +77,7 @@ def test_one_attempt_gives_the_sample_and_the_origin(triage, command):
 
 @pytest.mark.parametrize("copies", [1, 4000], ids=["whole", "summary"])
 @pytest.mark.overlapping
-def test_the_ring_can_be_read_after_the_device_has_died(triage, copies):
+def test_the_copies_can_be_read_after_the_device_has_died(triage, copies):
     made_on_the_device = f"""
         labels[77] = 1
         for step, (x, y) in enumerate(DataLoader(data, 4)):
@@ -135,7 +135,7 @@ COLLECTIVE = """if device == "cuda": work = torch.distributed.all_reduce(loss.da
 @pytest.mark.parametrize(
     ("prepare", "abort"), [("", AT_ONCE), (NCCL, COLLECTIVE)], ids=["at-once", "one-rank-nccl"]
 )
-def test_the_ring_of_an_aborted_process_is_read(triage, prepare, abort):
+def test_the_copies_of_an_aborted_process_are_read(triage, prepare, abort):
     report = triage("watch", CLASSIFIER, ABORTED.format(prepare=prepare, abort=abort))
     found = report["pinpoint"]
     assert (found["index"], found["value"], found["step"]) == ([2], 7, 20)

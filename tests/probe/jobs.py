@@ -88,10 +88,12 @@ def probe_file(script, env=None, **settings):
 def _child(script, records, env, settings):
     import torch
 
-    from cudatriage.probe.errors import DeviceAssertError
+    from cudatriage.probe.device_assert import DeviceAssertError
+    from cudatriage.probe.protocol import debug_log
     from cudatriage.probe.protocol.records import Uncaught
     from cudatriage.probe.protocol.settings import Settings
-    from cudatriage.probe.run_session import RunSession
+    from cudatriage.probe.sessions.run_session import RunSession
+    from cudatriage.probe.sessions.session import JobProcess
 
     def emit(record):
         with records.open("ab") as out:
@@ -101,8 +103,10 @@ def _child(script, records, env, settings):
     sys.argv = [str(script)]
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
-    session = RunSession(Settings(str(script.parent), **settings), emit, lambda step: None)
-    session.start(host_is_device=True, seems_on_device=lambda tensor: True)
+    debug_log.write_to(str(script.parent))
+    process = JobProcess(Settings(str(script.parent), **settings), emit, True, lambda tensor: True)
+    session = RunSession(process)
+    session.start()
     try:
         runpy.run_path(str(script), run_name="__main__")
     except DeviceAssertError:

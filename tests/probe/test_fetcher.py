@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from cudatriage.probe.history.field_ranges import field_name
+from cudatriage.probe.protocol import debug_log
 from tests.probe.jobs import PRELUDE, probe
 from tests.support import environment, write_script
 
@@ -108,3 +110,20 @@ for _ in range(3):
     print(alive() is not None)
 """
     assert printed(tmp_path, source) == ["False"] * 3
+
+
+def test_an_error_in_the_data_code_is_logged_and_one_in_the_probe_is_marked(tmp_path):
+    source = """
+        class Once(Dataset):
+            left = [0, 1, 2, 9]
+            def __len__(self): return 4
+            def __getitem__(self, i): return self.left.pop(0)
+        for y in DataLoader(Once(), 4): F.cross_entropy(torch.zeros(4, 3), y)
+    """
+    assert probe(tmp_path, source).pinpoint.sample == 3
+    assert "IndexError: pop from empty list" in (tmp_path / debug_log.FILE_NAME).read_text()
+    lines = []
+    debug_log.send_to(lines.append)
+    with debug_log.tolerated("name a field"):
+        field_name(None)
+    assert [line.split()[0] for line in lines] == ["UNEXPECTED"]

@@ -6,9 +6,13 @@ from tests.probe.jobs import probe
 def test_a_violation_can_be_investigated_after_its_frames_are_gone(tmp_path):
     source = """
         from cudatriage.probe.installation import installation
-        from cudatriage.probe.investigation import investigate
+        from cudatriage.probe.explain.investigation import investigate
+        from cudatriage.probe.sessions.session import JobProcess, Session
 
-        class Keep:
+        class Keep(Session):
+            def policy_for(self, call, stack):
+                return self
+
             def investigates(self, requirement):
                 return True
 
@@ -26,7 +30,7 @@ def test_a_violation_can_be_investigated_after_its_frames_are_gone(tmp_path):
                 net(y)
 
         kept = []
-        installation.start_run(lambda call, stack: Keep(), print, host_is_device=True)
+        installation.attach(Keep(JobProcess(None, print, host_is_device=True)))
         train()
         (violation,) = kept
         found = investigate(violation, installation.history, print, None).finding().pinpoint

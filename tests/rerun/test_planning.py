@@ -11,9 +11,9 @@ from cudatriage.diagnosis.from_runs import run_report
 from cudatriage.diagnosis.from_runs.original_log import compared, lateness
 from cudatriage.diagnosis.from_runs.run_report import summarize
 from cudatriage.facts.run_facts import AttemptResult, Ending, Process
+from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import Finding, Identity
 from cudatriage.probe.protocol.settings import Conditions, Settings
-from cudatriage.report import Pinpoint
 from cudatriage.runner import memory, planning
 from cudatriage.runner.command import rerun_line
 from tests.rerun.jobs import LOSS_ASSERT

@@ -121,7 +121,7 @@ def test_a_broken_part_of_the_probe_does_not_stop_the_job(tmp_path):
         tmp_path,
         """
         import sys
-        sys.modules["_cudatriage_probe.run_session"] = None
+        sys.modules["_cudatriage_probe.sessions.run_session"] = None
         import torch
         print(torch.ones(2).cuda().sum().item())
         """,

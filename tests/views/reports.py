@@ -5,23 +5,17 @@ import math
 import types
 import typing
 
+from cudatriage.probe.protocol.pinpoint import Bin, Dataset, Frame, Link, Picture, Pinpoint, Series
 from cudatriage.report import (
     Attempt,
     Audit,
     AuditGroup,
-    Bin,
     Cause,
-    Dataset,
     Event,
-    Frame,
     Launch,
-    Link,
     NextStep,
-    Picture,
-    Pinpoint,
     Rank,
     Report,
-    Series,
     Traceback,
 )
 

@@ -80,6 +80,7 @@ def test_a_real_rerun_is_valid_and_its_page_can_be_made_again(tmp_path):
 def test_a_stored_report_of_format_1_opens_whole():
     """Never regenerate this file: it stands for the reports that people have kept."""
     stored = json.loads(FORMAT_1.read_bytes())
+    VALIDATOR.validate(stored)
     done = cudatriage(FORMAT_1, "--format", "json")
     assert done.returncode == 1
     assert dict(leaves(stored)).items() <= dict(leaves(json.loads(done.stdout))).items()

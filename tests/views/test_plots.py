@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from cudatriage import views
-from cudatriage.report import Audit, Bin, Picture, Report, Series
+from cudatriage.probe.protocol.pinpoint import Bin, Picture, Series
+from cudatriage.report import Audit, Report
 from cudatriage.views.plots.curve import curves
 from cudatriage.views.plots.tensor_plots import Window, bars
 from tests.views import reports

@@ -6,7 +6,9 @@ import dataclasses
 import pytest
 
 from cudatriage import views
-from cudatriage.report import Audit, AuditLoader, BadSample, Report, SampleSource
+from cudatriage.probe.protocol.pinpoint import SampleSource
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Audit, AuditLoader, Report
 from tests.rerun.jobs import SHIFTED_LABEL
 from tests.scan.jobs import scan
 from tests.support import run_script

@@ -6,20 +6,20 @@ import pytest
 import torch
 
 from cudatriage.probe.data.held import LoaderParts
+from cudatriage.probe.history.batches import Batch, Field
+from cudatriage.probe.history.new_values import NewValueDetector
 from cudatriage.probe.hooks.events import Epoch
-from cudatriage.probe.provenance.batches import Batch, Field
-from cudatriage.probe.watching.tripwire import Tripwire
 from tests.probe.jobs import probe, trace
 from tests.support import run_script
 
 
 def alarms(tensors):
-    tripwire = Tripwire()
+    detector = NewValueDetector()
     batches = (
         Batch(0, LoaderParts([], None), None, Epoch(), [Field((), each, copy=False)])
         for each in tensors
     )
-    return [n for n, batch in enumerate(batches) if tripwire.look_at(batch)]
+    return [n for n, batch in enumerate(batches) if detector.look_at(batch)]
 
 
 def test_a_marker_hides_no_new_label():

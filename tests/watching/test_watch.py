@@ -60,7 +60,7 @@ def test_a_healthy_job_ends_alike_and_an_ordinary_step_never_waits(tmp_path):
     assert early == late
 
 
-def test_the_tripwire_gives_the_origin_before_the_device_dies(tmp_path):
+def test_a_new_value_gets_the_origin_before_the_device_dies(tmp_path):
     _, report = watch(tmp_path, loop("labels[333] = 0", "y = y - 1"))
     found = report["pinpoint"]
     assert (found["value"], found["step"], found["sample"]) == (-1, 83, 333)
@@ -74,7 +74,7 @@ def test_the_tripwire_gives_the_origin_before_the_device_dies(tmp_path):
         ("y = y.repeat(4000) + (step == 60); x = x.repeat(4000, 1)", [3], 5, False),
     ],
 )
-def test_the_ring_explains_an_error_that_is_heard_late(tmp_path, change, index, value, has_picture):
+def test_a_copy_explains_an_error_that_is_heard_late(tmp_path, change, index, value, has_picture):
     done, report = watch(tmp_path, loop(change=change, more="step == 68 and loss.item()"))
     found = report["pinpoint"]
     assert "device-side assert triggered" in done.stderr and done.returncode == 1
@@ -82,7 +82,7 @@ def test_the_ring_explains_an_error_that_is_heard_late(tmp_path, change, index, 
     assert found["site"]["code"].endswith("# site") and bool(found["picture"]) == has_picture
 
 
-def test_the_ring_names_the_sample_of_a_value_that_the_tripwire_knew(tmp_path):
+def test_a_copy_names_the_sample_of_a_value_that_was_not_new(tmp_path):
     source = """
         rows = torch.arange(400).view(100, 4) % 7
         rows[:, 3] %= 4
@@ -103,7 +103,7 @@ def test_the_ring_names_the_sample_of_a_value_that_the_tripwire_knew(tmp_path):
     )
 
 
-def test_sorted_labels_trip_the_wire_as_they_reach_the_limit(tmp_path):
+def test_sorted_labels_are_checked_as_they_reach_the_limit(tmp_path):
     source = """
         for y in DataLoader(torch.arange(300), 1):
             F.cross_entropy(torch.zeros(1, 250, device="sim"), y.to("sim") + 1)
@@ -112,7 +112,7 @@ def test_sorted_labels_trip_the_wire_as_they_reach_the_limit(tmp_path):
     assert (found["value"], found["sample"], found["origin"]["op"]) == (250, 249, "add")
 
 
-def test_the_ring_tells_a_plain_batch_from_later_ones_like_it(tmp_path):
+def test_a_copy_tells_a_plain_batch_from_later_ones_like_it(tmp_path):
     source = """
         table = torch.eye(9).to("sim")
         for step, y in enumerate(DataLoader([0, 8] + [1, 1] * 30 + [7, 7] * 3, 2)):
@@ -123,7 +123,7 @@ def test_the_ring_tells_a_plain_batch_from_later_ones_like_it(tmp_path):
     assert (found["value"], found["sample"]) == (7, 62)
 
 
-def test_the_ring_finds_the_place_in_a_token_file(tmp_path):
+def test_a_copy_finds_the_place_in_a_token_file(tmp_path):
     source = """
         import numpy as np
         tokens = np.random.default_rng(0).integers(90, size=900).astype("uint16")
@@ -139,7 +139,7 @@ def test_the_ring_finds_the_place_in_a_token_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_ring_knows_that_generate_is_still_running(tmp_path):
+def test_a_copy_knows_that_generate_is_still_running(tmp_path):
     source = """
         import transformers as T
         model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
@@ -298,7 +298,7 @@ def test_a_refusal_to_pin_memory_leaves_no_error_for_the_job(tmp_path):
     assert "would not pin memory" in report["warnings"][0]
 
 
-def test_a_full_ring_survives_when_our_own_copy_hears_of_the_error(tmp_path):
+def test_full_slots_survive_when_our_own_copy_hears_of_the_error(tmp_path):
     source = """
         table, ids = torch.eye(4).to("sim"), torch.tensor([[1], [4]]).to("sim")
         for n in range(800): F.embedding(ids[0], table)
@@ -356,7 +356,7 @@ atexit.register(lambda: (setattr(threading.Thread, "start", refuse), setattr(os,
 """
 
 
-def test_the_ring_is_read_at_exit_where_no_thread_can_start(tmp_path):
+def test_a_copy_is_read_at_exit_where_no_thread_can_start(tmp_path):
     source = loop(change="y = y + (step == 99) * 9").replace("print(loss", "#")
     assert watch(tmp_path, NO_THREADS_AT_EXIT + source)[1]["pinpoint"]["value"] == 10
 

@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from cudatriage.diagnosis.causes.unmeasured import unmeasured_in
+from cudatriage.probe.protocol.pinpoint import (
+    Frame,
+    Link,
+    Number,
+    Pinpoint,
+    SampleSource,
+    format_number,
+)
 from cudatriage.probe.protocol.records import Finding, Measurements
-from cudatriage.report import Frame, Link, Number, Pinpoint, SampleSource, format_number
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 

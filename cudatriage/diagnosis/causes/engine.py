@@ -15,7 +15,8 @@ from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG
 from cudatriage.diagnosis.database import CauseRule, Clue, Database, Signature, SignatureCause
 from cudatriage.facts.log_facts import LogFacts, Sighting, find, shorten
-from cudatriage.report import Cause, Frame
+from cudatriage.probe.protocol.pinpoint import Frame
+from cudatriage.report import Cause
 
 _HEAD_START = 1.1  # what each of the first two places is worth, in clue weights
 _CALL_FOLDERS = 5  # enough to reach the name of a library from its deepest files

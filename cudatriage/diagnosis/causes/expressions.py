@@ -11,7 +11,7 @@ import jinja2.meta
 import jinja2.nodes
 import jinja2.sandbox
 
-from cudatriage.report import format_number
+from cudatriage.probe.protocol.pinpoint import format_number
 
 Names = Mapping[str, Any]
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from cudatriage.diagnosis.database import Database, Raised, RootPriority, Signature
 from cudatriage.facts.log_facts import Assertion, LogFacts, Printing
-from cudatriage.report import Family, Role
+from cudatriage.probe.protocol.pinpoint import Family
+from cudatriage.report import Role
 
 MAX_FAILURES = 64
 _PRIORITIES: tuple[RootPriority, ...] = typing.get_args(RootPriority)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cudatriage.report import Frame
+from cudatriage.probe.protocol.pinpoint import Frame
 
 _SERVER = re.compile(
     r"(?:^|/)(?:flask|gradio|starlette|fastapi|streamlit|bentoml|litserve|ray/serve|ComfyUI"

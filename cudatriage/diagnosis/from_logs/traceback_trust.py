@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from cudatriage.diagnosis.from_logs.failures import Failure, first_rank
 from cudatriage.facts.log_facts import LogFacts, PrintedStack, find
-from cudatriage.report import Frame, Traceback
+from cudatriage.probe.protocol.pinpoint import Frame
+from cudatriage.report import Traceback
 
 _LAUNCHER = re.compile(
     r"distributed[/\\](?:run\.py|launch|elastic[/\\]agent)|accelerate[/\\]commands|deepspeed[/\\]launcher"

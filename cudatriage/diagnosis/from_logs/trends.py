@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudatriage.facts.log_facts import Reading
 from cudatriage.probe.protocol.divergence import divergence_start
-from cudatriage.report import Series, as_number
+from cudatriage.probe.protocol.pinpoint import Series, as_number
 
 MAX_POINTS = 200
 _LAST_POINTS = 30

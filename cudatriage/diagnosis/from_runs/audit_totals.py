@@ -4,17 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from cudatriage.probe.protocol.pinpoint import Bin, SampleSource, format_number
 from cudatriage.probe.protocol.records import AuditEntry, AuditIncrement
-from cudatriage.report import (
-    Audit,
-    AuditGroup,
-    AuditLoader,
-    BadSample,
-    Bin,
-    FieldCheck,
-    SampleSource,
-    format_number,
-)
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
+from cudatriage.report import Audit, AuditGroup, AuditLoader
 
 
 def audit_totals(parts: Sequence[AuditIncrement]) -> Audit:

@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 
 from cudatriage import shell
-from cudatriage.report import FileChange, Report
+from cudatriage.probe.protocol.pinpoint import FileChange
+from cudatriage.report import Report
 
 MOST_LISTED = 1000
 MOST_NAMED = 3

@@ -8,8 +8,9 @@ from cudatriage.diagnosis.causes.cause_facts import CauseFacts, facts_of, short_
 from cudatriage.diagnosis.causes.engine import CauseEngine
 from cudatriage.diagnosis.database import Database
 from cudatriage.facts.log_facts import LogFacts
+from cudatriage.probe.protocol.pinpoint import Family, Pinpoint
 from cudatriage.probe.protocol.records import Finding
-from cudatriage.report import Cause, Event, Family, NextStep, Pinpoint, Report, Traceback
+from cudatriage.report import Cause, Event, NextStep, Report, Traceback
 
 _SUBJECTS: dict[Family, str] = {
     "class-target": "A label",

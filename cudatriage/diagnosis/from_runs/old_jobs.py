@@ -19,7 +19,7 @@ UNCHECKED = {
 
 
 def what_is_missing(attempt: AttemptResult) -> list[str]:
-    """Warnings, where any of the job's processes had the small probe."""
+    """Warnings, where any of the job's processes had only the basic checks."""
     processes = attempt.processes if attempt.small_probe else attempt.workers
     old, conditions = [process for process in processes if process.small_probe], attempt.conditions
     if not old:
@@ -27,7 +27,7 @@ def what_is_missing(attempt: AttemptResult) -> list[str]:
     python, torch = (old[0].environment.get(name, "unknown") for name in ("python", "torch"))
     is_checked = any(process.checking for process in old)
     warnings = [
-        f"With Python {python} and torch {torch}, the job got the small probe. "
+        f"With Python {python} and torch {torch}, the job got only the basic checks. "
         f"{CHECKED if is_checked else UNCHECKED.get(conditions.mode, '')}"
     ]
     if conditions.keep_going:

@@ -11,7 +11,8 @@ from cudatriage.diagnosis.from_runs.original_log import HOW_TO_RESUME
 from cudatriage.diagnosis.from_runs.outcome import outcome, unique
 from cudatriage.facts.run_facts import AttemptResult, Process
 from cudatriage.probe.protocol.records import Finding, ScanFinding, ScanIncrement
-from cudatriage.report import Audit, AuditGroup, AuditLoader, BadSample, NextStep, Report
+from cudatriage.probe.protocol.scan_results import BadSample
+from cudatriage.report import Audit, AuditGroup, AuditLoader, NextStep, Report
 
 _Increments = list[list[ScanIncrement]]  # those of one loader, from each process that scanned it
 LISTED_PER_GROUP = 50

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..checks.op_rules import CHECKS
 from ..checks.violation import Call, Violation
+from ..history.batches import Batch
 from ..hooks.ops import map_arguments, overloads, tensors_in
 from ..protocol.records import CAPSULE_PREFIX, Finding, to_json
-from ..provenance.batches import Batch
 from ..tensors import dtype_name, is_dense, on_host, size_in_bytes
 from .repro import repro_script
 

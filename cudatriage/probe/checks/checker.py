@@ -24,7 +24,7 @@ from .violation import Call, CallSite, Violation
 
 
 class Policy(Protocol):
-    """What is done about a violation. policies.py has the three that there are."""
+    """What is done about a violation. Each session chooses its own."""
 
     def investigates(self, requirement: Requirement) -> bool:
         """Whether it will need the whole call site, which is slow to read."""

@@ -1,1 +1,4 @@
-"""Runs the job's data code again, without the job being any the worse for it."""
+"""Finds the data behind a bad element: its file, its row, and the line of data code that made it.
+
+Whatever runs the job's own data code again does so through `fetcher.py`.
+"""

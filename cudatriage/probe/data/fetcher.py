@@ -25,6 +25,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor
 
+from ..protocol import debug_log
 from ..tensors import is_dense
 from ..thread_state import ANALYSIS_SECONDS, run_apart, state
 from . import isolation
@@ -58,6 +59,8 @@ def fetch_all(dataset: Any, indices: list[Any]) -> list[Any]:
     """By the method that a batching loader would use."""
     if not state.fetching:
         raise CannotFetch("a sample was asked for outside the fetcher")
+    if dataset is None:
+        raise CannotFetch("the job has dropped its dataset")
     at_once = getattr(dataset, "__getitems__", None)
     return at_once(indices) if at_once else [dataset[index] for index in indices]
 
@@ -115,11 +118,13 @@ def _serve(work: Callable[[], Iterable[Any]], connection: socket.socket) -> NoRe
         isolation.detach_from_job(connection.fileno(), may_write=process.writes_are_undone)
         state.fetching = True
         if not process.writes_are_undone:
+            debug_log.send_to(lambda line: connection.sendall(_pickled(("debug", line))))
             isolation.refuse_changes(on_every_thread=True)
         for item in work():
             connection.sendall(_pickled(("item", item)))
         connection.sendall(_pickled(("end", None)))
     except BaseException as error:
+        debug_log.record("run the data code", error)
         connection.sendall(_pickled(("error", _raised(error))))
     finally:
         os._exit(0)
@@ -139,6 +144,9 @@ def _received(connection: socket.socket, seconds: float | None) -> Iterator[Any]
                 raise CannotFetch(content)
             if kind == "end":
                 return
+            if kind == "debug":
+                debug_log.write(content)
+                continue
             connection.settimeout(None)
             yield content
 

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..protocol.debug_log import FILE_NAME, tolerated
 from ..protocol.records import CAPSULE_PREFIX, RECORDS_FOLDER
 from .areas import files_under
 from .caches import is_regenerated
@@ -50,7 +51,7 @@ class FileInterceptor:
     ) -> None:
         """`touch` is told of each path in place of the journal."""
         self.journal, self._touch = journal, touch or journal.touch
-        names = (CAPSULE_PREFIX, RECORDS_FOLDER + os.sep, "probe" + os.sep)
+        names = (FILE_NAME, CAPSULE_PREFIX, RECORDS_FOLDER + os.sep, "probe" + os.sep)
         self._own = tuple(os.path.join(os.path.realpath(journal.run_dir), name) for name in names)
         self._own += (os.path.join(os.path.realpath(spare_dir), ""),) if spare_dir else ()
         self.listeners: dict[str, Callable[..., None]] = {
@@ -69,7 +70,7 @@ class FileInterceptor:
 
     def note_finished(self) -> None:
         if not is_unwatched():
-            with unwatched(), contextlib.suppress(Exception):
+            with unwatched(), tolerated("note which files are finished"):
                 self.journal.note_finished()
 
     def write(self, name: object, action: Action, at: int | None = None) -> None:
@@ -145,7 +146,7 @@ class FileInterceptor:
             self.note_finished()
         path = None
         with unwatched():
-            with contextlib.suppress(Exception):  # the job's own call will say what is wrong
+            with tolerated("journal a file call"):  # the job's own call will say what is wrong
                 path = located(name, at, follow)
             if path and takes_away and self.journal.holds(path):
                 raise self.journal.refuse(path, "it holds the originals of your files")

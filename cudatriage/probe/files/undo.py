@@ -252,7 +252,7 @@ def _adopt_new_files(journal: Journal, entries: dict[str, _Entry]) -> bool:
 
 
 def _adopt_format_1(journal: Journal) -> bool:
-    """Version 0.1.0 wrote no entries: only `before/`, and the names of new checkpoints."""
+    """The earliest run folders have only `before/`, and the names of new checkpoints."""
     found = {
         path: state_of(journal.areas.place("before", path)) for path in journal.areas.originals()
     }

@@ -1,1 +1,1 @@
-"""Hooks into torch. They pass on what happens, and decide nothing."""
+"""Hooks on ops, loaders, steps and file reads. They publish events, and decide nothing."""

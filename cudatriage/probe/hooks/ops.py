@@ -34,7 +34,7 @@ from torch import Tensor
 
 from .. import torch_compat
 from ..context.stack import walk
-from ..errors import DeviceAssertError
+from ..device_assert import DeviceAssertError
 from ..thread_state import state
 from ..torch_compat import Op
 from .every_op import ops_unseen

@@ -1,4 +1,4 @@
-"""The ops that the small probe checks, and the range that each needs its values in.
+"""The ops that are checked on an old torch, and the range that each needs its values in.
 
 A rule takes the op's own arguments. It gives nothing for input that torch rejects by its type.
 """

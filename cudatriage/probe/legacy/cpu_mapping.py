@@ -59,7 +59,7 @@ def explain_limit(error: BaseException) -> str | None:
     if not is_from_cuda and not _NEEDS_A_GPU.search(str(error)):
         return None
     return (
-        "The job needs more of CUDA than the small probe maps, so this "
+        "The job needs more of CUDA than is mapped for an old torch, so this "
         f"{type(error).__name__} says nothing about your code."
     )
 

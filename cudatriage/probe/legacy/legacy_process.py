@@ -1,4 +1,4 @@
-"""What the small probe does in a process that has imported torch."""
+"""Starts the basic checks in a process that has imported an old torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..startup.probed_process import ProbedProcess
 
 
 class LegacyProcess(ProbedProcess):
-    is_small_probe = True
+    has_basic_checks = True
 
     def _find_gpu(self) -> str | None:
         """An old torch starts the driver to count its GPUs, so another process asks."""
@@ -31,7 +31,7 @@ class LegacyProcess(ProbedProcess):
         with recorder.surviving("ranks"):
             self._follow_ranks()
         # Each check waits for the GPU, which `watch` promises not to do.
-        is_wanted = not self._is_watching or settings.device == "cpu"
+        is_wanted = not settings.is_hands_off or settings.device == "cpu"
         if is_wanted and torch_compat.VERSION >= OLDEST_CHECKED_TORCH:
             with recorder.surviving("its checks"):
                 self._start_checks()

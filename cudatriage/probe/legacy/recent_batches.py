@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, dataloader, get_worker_info
 
 from .. import torch_compat
+from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Dataset, Pinpoint
 from ..replacing import Function, replace_method
 
@@ -76,7 +77,7 @@ class RecentBatches:
             _thread.is_loading = was_loading
             tasks, awaited = self._tasks.get(loader, {}), torch_compat.loader_tasks(loader)[1]
             done = [tasks.pop(number) for number in list(tasks) if number not in awaited]
-        with contextlib.suppress(Exception):  # the job's own kinds of batch can raise anything
+        with tolerated("keep a batch"):  # the job's own kinds of batch can raise anything
             self._keep(loader, done[0] if len(done) == 1 else None, data)
         return data
 
@@ -132,7 +133,7 @@ def _tensors_in(value: object, depth: int = 3) -> Iterator[Tensor]:
 
 def _have_same_values(field: Tensor, values: Tensor) -> bool:
     """In the same order, whatever the device, the dtype or the shape. NaN equals NaN."""
-    with contextlib.suppress(Exception):  # such as a tensor that has no data
+    with tolerated("compare a batch's values"):  # such as a tensor that has no data
         if field.numel() == values.numel() > 0:
             one, other = (each.detach().cpu().reshape(-1).double() for each in (field, values))
             return bool(((one == other) | (one.isnan() & other.isnan())).all())

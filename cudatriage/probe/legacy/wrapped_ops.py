@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_compat
-from ..errors import DeviceAssertError, IndexDeviceAssertError
+from ..device_assert import DeviceAssertError, IndexDeviceAssertError
 from ..protocol.records import HostFinding, Note, Record, to_json
 from ..replacing import Function
 from .bounds import RULES, Bounds, BoundsRule

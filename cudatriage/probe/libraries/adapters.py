@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects
 from ..context.settings_in_use import add_own_settings
+from ..protocol.debug_log import tolerated
 from ..protocol.records import JobSettings
 from . import (
     peft_models,
@@ -33,5 +32,7 @@ _ADAPTERS = (
 def add_settings(settings: JobSettings, job: JobObjects, need: Requirement) -> None:
     add_own_settings(settings, job, need)
     for adapter in _ADAPTERS:
-        with contextlib.suppress(Exception):  # a library's insides change, and cost only its facts
+        with tolerated(
+            "read a library's settings"
+        ):  # a library's insides change, and cost only its facts
             adapter.add_settings(settings, job, need)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from ..context.job_objects import JobObjects
+from ..protocol.debug_log import tolerated
 
 
 def build_eval_loaders(job: JobObjects) -> list[Any]:
     """Trainer builds them only when an evaluation is due, which a scan may never reach."""
     loaders = []
     for trainer in job.instances("Trainer"):
-        with contextlib.suppress(Exception):  # it has no such data, or is Lightning's
+        with tolerated(
+            "build a trainer's evaluation loader"
+        ):  # it has no such data, or is Lightning's
             is_due = trainer.args.eval_strategy != "no"
             sets = trainer.eval_dataset if is_due else {}
             for name in sets if isinstance(sets, dict) else [None]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
+from typing import Any
+
+from .debug_log import tolerated
 
 # The innermost launcher first: under Slurm, one task can hold a whole node of ranks.
 _VARIABLES = (
@@ -27,8 +29,9 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
 
 def process_group() -> tuple[int, int] | None:
     global _group
-    with contextlib.suppress(Exception):  # not imported, half imported, or not in this build
-        distributed = sys.modules["torch.distributed"]
-        if distributed.is_initialized():
+    distributed: Any = sys.modules.get("torch.distributed")
+    with tolerated("ask torch for the rank"):
+        # It may be half imported, or missing from this build.
+        if hasattr(distributed, "get_world_size") and distributed.is_initialized():
             _group = int(distributed.get_rank()), int(distributed.get_world_size())
     return _group

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 VARIABLE = "CUDATRIAGE_PROBE"
 STARTUP_VARIABLE = "CUDATRIAGE_STARTUP"  # the folder that must lead PYTHONPATH
-RING_SOCKET = "rings"  # in the spare folder: where `watch` takes in each process's ring
+COPIES_SOCKET = "copies"  # in the spare folder: where `watch` takes in each process's copies
 FORMAT = 1  # of the run folder and its records
 NO_UPLOADS = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1"}
 
@@ -58,6 +58,16 @@ class Settings:
     def disposable(self) -> bool:
         """Whether the files that this attempt writes are worthless on any device."""
         return self.keep_going or self.mode == "scan" or self.attempt > 1
+
+    @property
+    def is_hands_off(self) -> bool:
+        """Whether the job is to stay as it would be alone, as under `watch`."""
+        return self.mode == "watch"
+
+    @property
+    def stops_at_finding(self) -> bool:
+        """Whether a supervisor will end the job once it has a finding."""
+        return self.supervised and not self.is_hands_off
 
     @property
     def conditions(self) -> Conditions:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import math
 import operator
@@ -16,12 +15,13 @@ from torch.utils.data import default_collate
 
 from ..checks.checker import broken
 from ..checks.requirement import Requirement
+from ..data.contents import snapshot
 from ..data.fetcher import fetch, fetch_all
-from ..field_ranges import MARKERS, field_kind, is_integer, notable_values
+from ..data.sample_reads import source_to_list
+from ..history.field_ranges import MARKERS, field_kind, is_integer, notable_values
 from ..libraries.pyg_graphs import own_edges
+from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
-from ..sources.contents import snapshot
-from ..sources.sample_reads import source_to_list
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
 
@@ -164,7 +164,7 @@ class BatchChecker:
             self._add(verdict, _row(None, position, need), indices, samples)
 
     def _failures_alone(self, sample: Any) -> Iterator[tuple[int, Requirement]]:
-        with contextlib.suppress(Exception):  # such as a collate function that needs pairs
+        with tolerated("check a sample alone"):  # such as a collate function that needs pairs
             for position, need in enumerate(self.requirements([sample])[1]):
                 if need is not None and broken([need]):
                     yield position, need
@@ -215,7 +215,7 @@ class BatchChecker:
             return row
         checks = self.recipe.checks
         family = next((c.need.family for at, c in enumerate(checks) if at == row.check), "")
-        with contextlib.suppress(Exception):  # the job's own code
+        with tolerated("find a bad sample's file"):  # the job's own code
             return dataclasses.replace(row, source=source_to_list(self.dataset, row.sample, family))
         return row
 

@@ -14,11 +14,10 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from ..data import fetcher
+from ..data import fetcher, row_search
+from ..data.sample_reads import id_columns
 from ..protocol.pinpoint import SampleSource
 from ..protocol.scan_results import BadSample
-from ..sources import row_search
-from ..sources.sample_reads import id_columns
 from ..tensors import equal
 from . import reading
 from .batch_check import BatchChecker, BatchVerdict, Example, Kind, Span, described

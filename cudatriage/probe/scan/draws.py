@@ -19,8 +19,8 @@ from torch.utils import data
 
 from .. import torch_compat
 from ..data import fetcher
+from ..data.datasets import size_of
 from ..protocol.rank import rank_and_world_size
-from ..provenance.datasets import size_of
 
 SAMPLING_SECONDS = 5.0
 QUIET_ROUNDS = 3  # in a row with no new sample, after which a random sampler is taken to have none

@@ -10,14 +10,14 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
 from ..data.held import LoaderParts
-from ..field_ranges import field_kind
+from ..explain.investigation import Investigation
+from ..explain.lookup import JobHistory
+from ..history.batches import Batch, Field, as_numbers
+from ..history.field_ranges import field_kind
+from ..history.tracer import Tracer
 from ..hooks.events import Epoch
-from ..investigation import Investigation
 from ..libraries.pyg_graphs import own_edges
 from ..protocol.records import Finding, Measurements
-from ..provenance.batches import Batch, Field, as_numbers
-from ..provenance.lookup import JobHistory
-from ..provenance.tracer import Tracer
 from .batch_check import BatchChecker, Example, Span
 from .extremes import Extremes
 from .recipe import Step

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..field_ranges import MARKERS
+from ..history.field_ranges import MARKERS
 from ..tensors import Path
 from .batch_check import BatchVerdict
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..checks.requirement import Requirement
-from ..field_ranges import field_kind, field_name, is_integer, notable_values
+from ..history.field_ranges import field_kind, field_name, is_integer, notable_values
 from ..protocol.scan_results import FieldCheck
 from ..tensors import Path, equal
 from .extremes import Extremes, Unusual

@@ -7,7 +7,6 @@ does something new with its batch, such as use another field, leads to another p
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import time
 import weakref
@@ -17,10 +16,11 @@ from typing import Any
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
+from ..data.datasets import size_of, unwrap
 from ..data.held import LoaderParts
+from ..protocol.debug_log import tolerated
 from ..protocol.records import Record, ScanFinding, ScanIncrement
 from ..protocol.scan_results import BadSample, FieldCheck
-from ..provenance.datasets import size_of, unwrap
 from ..tensors import Path
 from . import data_state
 from .batch_check import BatchVerdict
@@ -250,7 +250,7 @@ class LoaderScan:
         firsts = list({kind[0]: kind for kind in reversed(kinds)}.values())[::-1]
         for kind in list(dict.fromkeys([*firsts, *kinds]))[:MOST_EXAMPLES]:
             check, work = kind[0], None
-            with contextlib.suppress(Exception):  # the job's own code
+            with tolerated("load a sample again"):  # the job's own code
                 work = investigate_example(
                     done.checker, check, done.examples[kind], job, self._note
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import random
@@ -14,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..data import fetcher, isolation
+from ..protocol.debug_log import tolerated
 from .batch_check import BatchChecker, BatchVerdict
 from .draws import Draws
 from .recipe import Recipe
@@ -73,7 +73,7 @@ def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
 
     def check(samples: list[Any]) -> BatchVerdict:
         verdict = checker.check(samples, list(range(len(samples))))
-        with contextlib.suppress(Exception):  # the verdict tells of it
+        with tolerated("collate a stream's first batch"):  # the verdict tells of it
             verdict.first_fields = checker.fields(samples) if next(is_first) else None
         return verdict
 

@@ -13,16 +13,15 @@ from .. import torch_compat
 from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..context.stack import job_stack
-from ..data import fetcher
-from ..field_ranges import field_name
-from ..investigation import investigate
-from ..policies import RaisePolicy
+from ..data import datasets, fetcher
+from ..data.sample_reads import source_to_list
+from ..explain.investigation import investigate
+from ..explain.lookup import JobHistory
+from ..history.field_ranges import field_name
 from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
-from ..provenance import datasets
-from ..provenance.lookup import JobHistory
-from ..sources.sample_reads import source_to_list
+from ..sessions.policies import RaisePolicy
 from ..tensors import first_true, number
 from .step_recorder import Recording, StepRecorder
 

@@ -23,8 +23,8 @@ from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
-from ..field_ranges import field_kind
-from ..provenance.op_log import OpSite
+from ..history.field_ranges import field_kind
+from ..history.op_log import OpSite
 from ..tensors import Path
 from ..torch_compat import Op
 

@@ -21,11 +21,11 @@ from ..checks.checker import is_capturing
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.stack import LiveFrames, job_stack
-from ..field_ranges import is_integer
+from ..history.field_ranges import is_integer
+from ..history.op_traits import traits
+from ..history.tracer import site_here
 from ..hooks.every_op import EveryOpMode
 from ..hooks.ops import tensors_in
-from ..provenance.op_traits import traits
-from ..provenance.tracer import site_here
 from ..tensors import Path, is_dense, leaves, on_host
 from ..thread_state import state
 from ..torch_compat import Op

@@ -13,13 +13,13 @@ import torch
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
+from ..data.stored_arrays import in_mapped_files
+from ..explain.investigation import Investigation
+from ..explain.lookup import JobHistory
 from ..hooks.events import MappedFile
-from ..investigation import Investigation
 from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding, ScanIncrement
 from ..protocol.scan_results import BadSample, FieldCheck
-from ..provenance.lookup import JobHistory
-from ..sources.stored_arrays import in_mapped_files
 from ..tensors import on_host
 from .progress import ProgressBar
 

@@ -9,14 +9,14 @@ sample, repeated, so whatever fails in it is that sample's doing.
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..data import fetcher
-from ..field_ranges import field_kind
+from ..history.field_ranges import field_kind
+from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
 from .batch_check import MOST_OF_A_KIND, Kind, kind_of
 from .data_pass import MOST_DRAWS, DataPass
@@ -142,7 +142,7 @@ class Trials:
         checker = self._pass.checker
         for batch in unusual.batches:
             for index in sorted(set(self._pass.draws.batch(batch)) - self._settled):
-                with contextlib.suppress(Exception):  # the pass has listed it
+                with tolerated("load a sample for a trial"):  # the pass has listed it
                     fields = checker.fields([fetcher.fetch(checker.dataset, index)])
                     tensors = [t for path, t in fields.items() if field_kind(path) == unusual.path]
                     if _has(tensors, unusual):

@@ -12,12 +12,14 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..errors import stopped_op
+from ..device_assert import stopped_op
 from ..files.journal import ENDED, Journal
-from ..protocol import identity
+from ..libraries import uploads
+from ..protocol import debug_log, identity
+from ..protocol.debug_log import tolerated
 from ..protocol.settings import STARTUP_VARIABLE, Settings
 from ..protocol.versions import WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH
-from . import seeds, uploads
+from . import seeds
 from .file_hooks import FileHooks
 from .imports import Action, after_import
 from .recorder import Recorder, file_name
@@ -31,15 +33,18 @@ HAS_AUDIT_EVENTS = sys.version_info[:3] >= (3, 8, 3)  # the first 3.8 had none f
 def start() -> None:
     settings = Settings.inherited()
     if settings is not None and identity.program().partition(".")[0] != "cudatriage":
+        debug_log.write_to(settings.run_dir)
         _Hooks(settings).install()
 
 
 def _lead_path(variables: Any) -> None:
     """Before a child starts: a wrapper written in Python may have overwritten PYTHONPATH."""
     variables = os.environ if variables is None else variables
-    with contextlib.suppress(Exception):  # such as a mapping that is read-only, or not ours
-        startup, path = variables[STARTUP_VARIABLE], variables.get("PYTHONPATH", "")
-        if path.split(os.pathsep)[0] != startup:
+    with tolerated(
+        "put the probe on a child's PYTHONPATH"
+    ):  # such as a mapping that is read-only, or not ours
+        startup, path = variables.get(STARTUP_VARIABLE), variables.get("PYTHONPATH", "")
+        if startup and path.split(os.pathsep)[0] != startup:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
 
 
@@ -62,7 +67,7 @@ class _Hooks:
         self._settings = settings
         self._recorder = Recorder(settings)
         self._files: FileHooks | None = None
-        if settings.mode != "watch":
+        if not settings.is_hands_off:
             journal = _journal(settings, self._recorder.job)
             self._files = FileHooks(journal, settings)
         self._process: ProbedProcess | None = None

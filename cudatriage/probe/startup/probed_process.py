@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
+import importlib
 import math
 import os
 import signal
@@ -13,20 +13,25 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from .. import torch_compat
-from ..errors import hide_probe_frames, stopped_op
+from ..device_assert import hide_probe_frames, stopped_op
 from ..files.interception import unwatched
 from ..files.journal import UNDO_WANTED
+from ..libraries import uploads
 from ..protocol import identity, records
+from ..protocol.debug_log import tolerated
 from ..protocol.rank import process_group
 from ..protocol.settings import Settings
-from . import device, stalls, uploads
+from . import device, stalls
 from .file_hooks import FileHooks
 from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..sessions.session import Session
 
 BEAT_SECONDS = 5.0
 CLOSED_FILES_SECONDS = 0.2
@@ -36,14 +41,13 @@ SHOWN_VARIABLES = ("CUDA_", "HIP_", "NCCL_", "TORCH_", "PYTORCH_", "CUBLAS_", "O
 
 
 class ProbedProcess:
-    is_small_probe = False
+    has_basic_checks = False
 
     def __init__(self, settings: Settings, recorder: Recorder, files: FileHooks | None) -> None:
         """There are no `files` under `watch`, which leaves the job as it would be alone."""
         self._settings = settings
         self._recorder = recorder
         self._files = files
-        self._is_watching = settings.mode == "watch"
         self._failed = False
         self._steps = 0
         self._raised_finding = False  # so any further step means it was swallowed
@@ -70,7 +74,7 @@ class ProbedProcess:
         variables = {k: v for k, v in os.environ.items() if k.startswith(SHOWN_VARIABLES)}
         versions = self._usage().environment
         recorder.emit(
-            records.TorchImported(versions, 0, recorder.device, variables, self.is_small_probe)
+            records.TorchImported(versions, 0, recorder.device, variables, self.has_basic_checks)
         )
         if self.on_cpu and settings.device == "cuda" and settings.supervised:
             self._halt(records.Halt("no-gpu"))
@@ -79,7 +83,7 @@ class ProbedProcess:
         settings, recorder = self._settings, self._recorder
         self._pick_device()
         atexit.register(self._exiting)
-        if self.on_cpu and not (settings.disposable or self._is_watching):
+        if self.on_cpu and not (settings.disposable or self._settings.is_hands_off):
             uploads.switch_off(recorder)
         if self._files and not settings.supervised:
             with recorder.surviving("undoing its writes"):
@@ -92,11 +96,12 @@ class ProbedProcess:
 
     @property
     def _falls_back(self) -> bool:
-        may_fall_back = self._settings.device == "auto" and not self._is_watching
+        may_fall_back = self._settings.device == "auto" and not self._settings.is_hands_off
         return self.on_cpu and (self._settings.device == "cpu" or may_fall_back)
 
     def _patch_torch(self) -> None:
-        from . import eager, resume  # late, as the small probe's Python cannot read them
+        from ..libraries import resume  # late, as Python 3.7 cannot read it
+        from . import eager  # late, as Python 3.7 cannot read it
 
         settings, recorder = self._settings, self._recorder
         if self._falls_back:
@@ -114,24 +119,23 @@ class ProbedProcess:
             self._follow_ranks()
         with recorder.surviving("its checks"):
             session = self._session()
-            session.start(self.on_cpu, self._seems_on_device)
+            session.start()
             self._investigate = session.explain
             recorder.emit(records.ChecksStarted())
 
-    def _session(self) -> Any:
-        """Imported late: they need a torch that is new enough."""
-        if self._settings.mode == "scan":
-            from ..scan.scan_session import ScanSession
+    def _session(self) -> Session:
+        """Make the session for the command. It is imported late, as it needs a recent torch."""
+        from ..sessions.session import JobProcess
 
-            halt = functools.partial(self._halt, records.Halt("scanned"))
-            return ScanSession(self._settings, self._emit, self._on_step, halt)
-        if self._is_watching:
-            from ..watching.watch_session import WatchSession
-
-            return WatchSession(self._settings, self._emit, self._on_step)
-        from ..run_session import RunSession
-
-        return RunSession(self._settings, self._emit, self._on_step)
+        mode = self._settings.mode
+        module = importlib.import_module(f"..sessions.{mode}_session", __package__)
+        kind: type[Session] = getattr(module, f"{mode.capitalize()}Session")
+        halt = functools.partial(self._halt, records.Halt("scanned"))
+        return kind(
+            JobProcess(
+                self._settings, self._emit, self.on_cpu, self._seems_on_device, self._on_step, halt
+            )
+        )
 
     def _fall_back(self) -> None:
         from .. import cpu_fallback
@@ -226,9 +230,9 @@ class ProbedProcess:
         self._note_device_state()
         if not self._recorder.is_open:
             self._recorder.open()
-        if not self._is_watching:  # the watchdog's beat is then enough
+        if not self._settings.is_hands_off:  # the watchdog's beat is then enough
             self._recorder.beat(completed)
-        if self._raised_finding and self._settings.supervised and not self._is_watching:
+        if self._raised_finding and self._settings.stops_at_finding:
             self._halt(records.Halt("finding"))
         limit = self._settings.max_steps
         if limit is not None and completed >= limit:
@@ -239,7 +243,7 @@ class ProbedProcess:
         self._note_device_state(is_ending=True)
         with self._recorder.surviving("a look at the job's error"):
             self._investigate(error)
-        with contextlib.suppress(Exception):
+        with tolerated("record the job's error"):
             ours = stopped_op(error)
             if ours:
                 hide_probe_frames(ours)
@@ -254,7 +258,7 @@ class ProbedProcess:
 
     def _usage(self) -> records.Usage:
         environment, device_bytes = {}, 0
-        with contextlib.suppress(Exception):  # the device may be dead by now
+        with tolerated("read the device's name and memory"):  # the device may be dead by now
             environment = device.versions()
             if self.on_cpu:
                 environment["gpu"] = "none in use"
@@ -267,7 +271,7 @@ class ProbedProcess:
         """A start is written as soon as it is seen, since the process may be killed later."""
         if self.on_cpu or self._device_started:
             return
-        with contextlib.suppress(Exception):  # a backend that cannot tell
+        with tolerated("tell whether the device has started"):  # a backend that cannot tell
             backend = getattr(torch, self._recorder.device or "")
             self._device_started = bool(backend.is_initialized())
             if self._device_started or is_ending:
@@ -308,7 +312,7 @@ class ProbedProcess:
         itself, a wrapper script would take that for success or failure and act on it.
         """
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with tolerated("flush the job's output"):
                 stream.flush()
         self._failed = True
         self._note_finished_files()

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..protocol import identity, records
+from ..protocol.debug_log import tolerated
 from ..protocol.settings import Settings
 
 _CREATE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -61,7 +62,7 @@ class Recorder:
             )
 
     def emit(self, record: records.Record) -> None:
-        with contextlib.suppress(Exception):
+        with tolerated("write a record"):
             self.open()
             self._append(records.record_line(record))
 

@@ -1,6 +1,6 @@
 """The geometry of the page's figures. templates/plots.html turns it into SVG."""
 
-from cudatriage.report import Number
+from cudatriage.probe.protocol.pinpoint import Number
 
 # Any difference of two such values is still finite.
 _LARGEST = 1e300

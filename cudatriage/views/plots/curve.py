@@ -4,7 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from cudatriage.report import Number, Report, Series, format_number
+from cudatriage.probe.protocol.pinpoint import Number, Series, format_number
+from cudatriage.report import Report
 from cudatriage.views import summary
 from cudatriage.views.plots import plottable, share
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cudatriage.report import Bin, Number, Picture, format_number
+from cudatriage.probe.protocol.pinpoint import Bin, Number, Picture, format_number
 from cudatriage.views.plots import plottable, share
 
 LARGEST_SIDE = 48

@@ -1,0 +1,187 @@
+"""Adds the data itself to a pinpoint. Each part that cannot be shown is left out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks.requirement import Requirement
+from ..context.job_objects import JobObjects
+from ..explain import batch_layout
+from ..explain.value_path import ValuePath
+from ..history.batches import Batch
+from ..hooks.events import MappedFile
+from ..libraries import pyg_graphs, transformers_text, ultralytics_labels
+from ..protocol.debug_log import tolerated
+from ..protocol.pinpoint import Pinpoint, SampleSource
+from ..protocol.records import Measurements
+from ..tensors import first_true
+from . import datasets, row_search, sample_reads, stored_arrays
+from .contents import Wanted
+from .data_origin import DataOrigin, data_origin
+from .fetcher import CannotFetch
+from .loader_names import loader_name
+from .long_sample import too_long
+
+MOST_ENTRIES = 3
+
+
+@dataclasses.dataclass
+class SourceSearch:
+    pinpoint: Pinpoint
+    facts: Measurements
+    need: Requirement
+    job: JobObjects
+    batch: Batch | None
+    path: ValuePath
+    mapped_files: list[MappedFile]  # the latest first
+    source: SampleSource = dataclasses.field(default_factory=SampleSource)
+    passage: str | None = None  # decoded text that the user's own row must hold
+    row: dict[Any, Tensor] = dataclasses.field(default_factory=dict)  # the sample's own tensors
+
+    def run(self, note: Callable[[str], None]) -> Pinpoint:
+        self._in_fetcher(note, self._long_sample, self._sample, self._row)
+        _each_alone(self._stored_array, self._text, self._loader)
+        if not self.source.files:
+            self._in_fetcher(note, self._own_row)
+        file = next(iter(self.source.files), None)
+        source = None if self.source == SampleSource() else self.source
+        return dataclasses.replace(self.pinpoint, source=source, sample_path=file)
+
+    def _in_fetcher(self, note: Callable[[str], None], *stages: Callable[[], None]) -> None:
+        def found() -> tuple[Pinpoint, Measurements, SampleSource, dict[Any, Tensor]]:
+            _each_alone(*stages)
+            return self.pinpoint, self.facts, self.source, self.row
+
+        try:
+            results = self.batch.in_fetcher(found) if self.batch else found()
+            self.pinpoint, self.facts, self.source, self.row = results
+        except CannotFetch as error:
+            note(f"The sample was not loaded again, so its file is not known: {error}.")
+
+    def _add(self, **found: Any) -> None:
+        self.source = dataclasses.replace(self.source, **found)
+
+    def _long_sample(self) -> None:
+        found, batch = self.pinpoint, self.batch
+        counts_up = self.facts.consecutive or (found.origin and found.origin.op == "arange")
+        if batch and found.limit and found.sample is None and counts_up and not found.arrived_bad:
+            longest = too_long(batch, found.limit)
+            if longest is not None:
+                self.pinpoint = datasets.with_sample(found, batch.dataset, longest[0])
+                self.facts.longest = longest[1]
+
+    def _sample(self) -> None:
+        batch, index, family = self.batch, self.pinpoint.sample, self.need.family
+        made = DataOrigin()
+        if self.path.arrival is not None and self.pinpoint.origin is None:
+            with tolerated("follow the value into the data code"):
+                made = data_origin(self.path.arrival, self.need.rejects)
+        if origin := made.trail.origin:
+            chain = (origin, *self.pinpoint.chain)
+            self.pinpoint = dataclasses.replace(self.pinpoint, origin=origin, chain=chain)
+            self.facts.origin_in = made.added_by
+            if batch and made.added_by == "collate" and origin.before is None:  # it is padding
+                self.pinpoint, index = (
+                    datasets.with_sample(self.pinpoint, batch.dataset, None),
+                    None,
+                )
+        self._add(added_by=made.added_by)
+        self.facts.stored = made.trail.read_as_it_is and not (batch and batch.is_stream)
+        if batch is not None and index is None and self.pinpoint.arrived_bad:
+            self.source = ultralytics_labels.with_label_file(
+                self.source, batch.dataset, self.pinpoint
+            )
+        if batch is None or index is None or batch.is_stream:
+            return
+        pyg_graphs.add_bad_edge(self.facts, batch.sample(index))
+        if made.reads is None and not (self.facts.graph_nodes or self._comes_again(batch, index)):
+            return
+        if made.reads is None:
+            source = sample_reads.read_again(batch.dataset, index, family)
+        else:
+            source = sample_reads.source_of(batch.dataset, index, family, made.reads, made.trail)
+        self.source = dataclasses.replace(source, added_by=made.added_by, is_random=made.is_random)
+        self.source = ultralytics_labels.with_label_file(self.source, batch.dataset, self.pinpoint)
+
+    def _comes_again(self, batch: Batch, index: int) -> bool:
+        """A dataset that ignores its index now gives another sample, whose file is innocent."""
+        arrival = self.path.arrival
+        if arrival is None:
+            return True
+        fields = list(batch_layout.alone(batch, batch.sample(index)).values())
+        return Wanted(arrival.value, torch.tensor(arrival.value, device="cpu")).likeness(fields) > 0
+
+    def _stored_array(self) -> None:
+        if self.batch is not None or self.need.total is not None:
+            return
+        start = self.path.start
+        candidates = [(self.need.tensor, first_true(self.need.bad))]
+        candidates += [(start.ref.tensor(), start.index)] if start and not start.ref.lost else []
+        for tensor, index in candidates:
+            found = stored_arrays.in_mapped_files(tensor, index, self.mapped_files)
+            if found := found or stored_arrays.in_arrays(tensor, index, self.job):
+                self.source = found
+                return
+
+    def _text(self) -> None:
+        text = transformers_text.read_text(self.job, self.need, self.pinpoint, self.row)
+        self.passage = text.passage
+        self._add(
+            token=text.token, excerpt=text.excerpt, input=text.input, generated=text.generated
+        )
+
+    def _row(self) -> None:
+        batch, index, arrival = self.batch, self.pinpoint.sample, self.path.arrival
+        if batch is not None and index is not None and (batch.samples or not batch.is_stream):
+            self.row = batch_layout.alone(batch, batch.sample(index))
+            return
+        if batch is None or not batch.is_stream or arrival is None or not arrival.element:
+            return
+        rows, row = arrival.field.values(), arrival.element[0]
+        alike = (
+            pair
+            for pair in batch.kept()
+            if rows is not None and pair[1].shape[:1] == rows.shape[:1]
+        )
+        self.row = {field.path: values[row : row + 1] for field, values in alike}
+
+    def _own_row(self) -> None:
+        batch, index = self.batch, self.pinpoint.sample
+        content: Any = list(self.row.values())
+        if batch is not None and index is not None and not batch.is_stream:
+            content = batch.sample(index)
+        value = float(self.pinpoint.value or 0)
+        fingerprint = row_search.Fingerprint.of(content, self.passage, value)
+        if fingerprint is None:
+            return
+        is_stream = batch is not None and batch.is_stream
+        if batch and is_stream and (line := row_search.in_files(fingerprint, batch.dataset)):
+            ids = sample_reads.id_columns(line.content)
+            self.facts.stored = fingerprint.holds_value(line)
+            self._add(files=(line.table,), line=line.row + 1, ids=ids)
+            return
+        own, row = datasets.unwrap(batch.dataset, index) if batch else (None, None)
+        matches = row_search.in_variables(fingerprint, self.job, own)[:MOST_ENTRIES]
+        if matches:
+            entries = (*(f"{each.table}[{each.row}]" for each in matches), *self.source.entries)
+            ids = {
+                k: v for each in matches for k, v in sample_reads.id_columns(each.content).items()
+            }
+            is_users = self.job.name_of(own) is not None or is_stream
+            is_copy = row is not None and not is_users and all(each.row != row for each in matches)
+            self._add(entries=entries, ids=ids | self.source.ids, is_copy=is_copy)
+
+    def _loader(self) -> None:
+        if self.batch is not None and self.batch.dataset is not None:
+            self._add(loader=loader_name(self.batch.dataset, self.job))
+
+
+def _each_alone(*stages: Callable[[], None]) -> None:
+    for stage in stages:
+        with tolerated("find a part of the source"):  # the job's code, run outside the job's loader
+            stage()

@@ -1,0 +1,155 @@
+"""Which sample of a batch each element of a collated tensor belongs to.
+
+Only the default collate function is taken on trust. Any other may sort, pad or concatenate,
+so its samples are fetched again and collated in parts, and only what that proves is used.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate, default_convert
+
+from ..history.batches import Batch, Field
+from ..tensors import Path, equal, leaves, on_host
+
+UNKNOWN = -1
+Collated = dict[Path, Tensor]
+
+
+def rows(batch: Batch, field: Field, values: Tensor) -> Tensor:
+    """For each element of the field, a position in `batch.indices`, or UNKNOWN."""
+    result = torch.full(values.shape, UNKNOWN, dtype=torch.int32, device="cpu")
+    count = len(batch.indices or ())
+    if count == 1:
+        return result.fill_(0)
+    is_default = batch.collate in (default_collate, default_convert)
+    if count and is_default and not batch.parts.fetches_whole_batches:
+        if batch.collate is default_collate and values.shape[:1] == (count,):
+            order = torch.arange(count, dtype=torch.int32, device="cpu")
+            result.copy_(order.view(-1, *[1] * (values.dim() - 1)))
+        return result
+    parts = _recollate(batch) if count else None
+    if parts is not None:
+        parts.mark(result, field.path, on_host(values))
+    return result
+
+
+@functools.lru_cache(maxsize=1)
+def _recollate(batch: Batch) -> _Parts | None:
+    try:
+        return batch.in_fetcher(functools.partial(_collate_in_parts, batch))
+    except Exception:  # it is the job's code, run outside the job's loader
+        return None
+
+
+def alone(batch: Batch, sample: Any) -> Collated:
+    """The tensors of a batch that holds only this sample. Call it from within the fetcher."""
+    data = batch.collate([copy.deepcopy(sample)]) if batch.collate else default_convert(sample)
+    return {path: on_host(tensor) for path, tensor in leaves(data)}
+
+
+def forget() -> None:
+    _recollate.cache_clear()
+
+
+def _collate_in_parts(batch: Batch) -> _Parts:
+    samples = [batch.sample(index) for index in batch.indices or ()]
+    function: Any = batch.collate
+
+    def collate(start: int, stop: int) -> Collated:
+        # Collate functions sort their argument and pop keys from its items.
+        data = function(copy.deepcopy(samples[start:stop]))
+        return {path: on_host(tensor) for path, tensor in leaves(data)}
+
+    whole = collate(0, len(samples))
+    keeps_order = all(
+        _starts(whole.get(path), part)
+        for stop in range(1, len(samples))
+        for path, part in collate(0, stop).items()
+        if part.dim()
+    )
+    return _Parts([collate(row, row + 1) for row in range(len(samples))], whole, keeps_order)
+
+
+@dataclass
+class _Parts:
+    singles: list[Collated]  # each sample, collated alone
+    whole: Collated
+    keeps_order: bool  # each added sample only extends what the earlier ones made, in every field
+
+    def mark(self, result: Tensor, path: Path, values: Tensor) -> None:
+        pieces = [single[path] for single in self.singles if path in single]
+        if len(pieces) == len(self.singles) and self._mark_by_position(result, path, values):
+            return
+        owners = self._equal_leaves(path, values)
+        if len(owners) == 1:
+            result.fill_(owners[0])
+        elif len(pieces) == len(self.singles) and not any(isinstance(k, int) for k in path[1:]):
+            _mark_by_value(result, pieces, values)
+
+    def _mark_by_position(self, result: Tensor, path: Path, values: Tensor) -> bool:
+        """The samples lie one after another along a dimension, in the order that they came."""
+        pieces = [single[path] for single in self.singles]
+        if path not in self.whole or not equal(self.whole[path], values):
+            return False
+        if any(piece.dim() != values.dim() for piece in pieces):
+            return False
+        dims = [d for d in range(values.dim()) if sum(p.size(d) for p in pieces) == values.size(d)]
+        if len(dims) != 1 or not self.keeps_order:
+            return False
+        start = 0
+        for row, piece in enumerate(pieces):
+            slab = result.narrow(dims[0], start, piece.size(dims[0]))
+            _corner(slab, piece).fill_(row)  # what lies outside the corner is padding
+            start += piece.size(dims[0])
+        return True
+
+    def _equal_leaves(self, path: Path, values: Tensor) -> list[int]:
+        """For batches that keep one tensor per sample, as detectors' lists of targets do."""
+        if not any(isinstance(key, int) for key in path[-2:]):
+            return []
+        names = [key for key in path if isinstance(key, str)]
+        return [
+            row
+            for row, single in enumerate(self.singles)
+            if any(
+                [key for key in other if isinstance(key, str)] == names and equal(leaf, values)
+                for other, leaf in single.items()
+            )
+        ]
+
+
+def _corner(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor[tuple(slice(size) for size in like.shape)]
+
+
+def _starts(whole: Tensor | None, part: Tensor) -> bool:
+    return whole is not None and whole.dim() == part.dim() and equal(_corner(whole, part), part)
+
+
+def _mark_by_value(result: Tensor, pieces: list[Tensor], values: Tensor) -> None:
+    """A value that only one sample holds, as often as the batch does, is that sample's.
+
+    Two fetches can differ (random augmentation), so every sample must first be found again.
+    """
+    kinds, where, counts = _comparable(values).unique(return_inverse=True, return_counts=True)
+    holders = torch.zeros_like(counts)
+    owner = torch.full_like(counts, UNKNOWN)
+    for row, piece in enumerate(pieces):
+        own, own_counts = _comparable(piece).unique(return_counts=True)
+        slots = torch.searchsorted(kinds, own).clamp(max=len(kinds) - 1)
+        if not torch.equal(kinds[slots], own):
+            return
+        holders[slots] += 1
+        owner[slots[counts[slots] == own_counts]] = row
+    result.copy_(owner.masked_fill(holders != 1, UNKNOWN)[where])
+
+
+def _comparable(values: Tensor) -> Tensor:
+    return values.double().nan_to_num(nan=1e308)

@@ -1,0 +1,79 @@
+"""Copies what the job's frames show of a bad tensor, while they are alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .. import torch_compat
+from ..checks.requirement import Requirement
+from ..checks.violation import CallSite
+from ..context.job_objects import JobObjects
+from ..context.names import (
+    as_passed,
+    keeps,
+    module_path,
+    non_finite_weight,
+    running_modules,
+    variable_name,
+)
+from ..context.stack import (
+    LiveFrames,
+    describe,
+    framework_step,
+    is_compiled,
+    is_user,
+    library_frame,
+    package_of,
+)
+from ..tensors import FINITE, worst
+from ..thread_state import run_apart
+from .lookup import JobHistory
+from .matching import batch_in_use
+
+MOST_FRAMES = 60
+
+
+def read_call_site(
+    history: JobHistory,
+    note: Callable[[str], None],
+    stack: LiveFrames,
+    need: Requirement,
+    operand: Any = None,
+    whole: bool = True,
+) -> CallSite:
+    """`operand` is the op's first argument. Unless `whole`, only the line and step are read."""
+    user_frame = next(filter(is_user, stack), None)
+    if user_frame is not None and is_compiled(stack[: stack.index(user_frame)]):
+        note("The op ran in compiled code, so its line is not known. `cudatriage run` finds it.")
+        user_frame = None
+    site = CallSite(describe(user_frame) if user_frame else None, history.training.steps)
+
+    def read_context() -> None:
+        site.frames = tuple(map(describe, reversed(stack[:MOST_FRAMES])))
+        passed = as_passed(need.tensor, need.argument, stack) if need.total is None else need.tensor
+        modules = running_modules(stack)
+        site.shape, site.module = tuple(passed.shape), module_path(stack)
+        site.objects = JobObjects.of(stack, modules)
+        if inner := library_frame(stack):
+            site.library_frame, site.library = describe(inner), package_of(inner)
+        site.global_step = framework_step(stack)
+        site.module_classes = tuple(type(each).__name__ for each in modules)
+        site.indexes_table = isinstance(operand, Tensor) and keeps(modules, operand)
+        if user_frame is not None:
+            same_shape = passed.shape == need.tensor.shape
+            site.variable = variable_name(need.tensor if same_shape else passed, user_frame)
+        if worst(need.tensor) != FINITE:
+            site.non_finite_weight = non_finite_weight(stack)
+
+    def read_batch() -> None:
+        site.fetch = torch_compat.fetch_in_progress(stack)
+        batch = None if site.fetch else batch_in_use(stack, history.batches)
+        site.batch = batch.serial if batch else None
+
+    if whole:
+        run_apart(read_context, "find the context", note)
+        run_apart(read_batch, "find the batch", note)
+    return site

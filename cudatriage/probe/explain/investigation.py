@@ -1,0 +1,203 @@
+"""Finds all that can be said of a bad tensor. It needs no live frame, so it can run later."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import socket
+from collections.abc import Callable
+from typing import Any, cast
+
+from ..capsule.store import save_capsule
+from ..checks.requirement import Requirement
+from ..checks.violation import CallSite, Violation
+from ..data import datasets
+from ..data.held import LoaderParts
+from ..data.source_search import SourceSearch
+from ..data.survey import survey
+from ..history.batches import Batch, as_numbers
+from ..hooks.events import Epoch
+from ..libraries.adapters import add_settings
+from ..protocol.debug_log import tolerated
+from ..protocol.pinpoint import Family, Pinpoint
+from ..protocol.rank import rank_and_world_size
+from ..protocol.records import Finding, Measurements
+from ..tensors import Index, dtype_name, first_true, number, on_host
+from ..thread_state import run_apart
+from . import batch_layout, value_summary
+from .lookup import JobHistory, add_provenance
+from .value_path import ValuePath
+
+
+def investigate(
+    violation: Violation, history: JobHistory, note: Callable[[str], None], capsules: str | None
+) -> Investigation:
+    """All but the source. `capsules` names a folder to save the bad call in."""
+    call, site = violation.call, violation.site
+    code = (site.user_frame and site.user_frame.code) or ""
+    op = "__setitem__" if call.name == "index_put" and "index_put" not in code else call.name
+    work = Investigation(op, violation.requirement, site, history, note)
+    work.run()
+    if capsules is not None:
+        run_apart(functools.partial(work.save, violation, capsules), "save the capsule", note)
+    return work
+
+
+class Investigation:
+    """Builds a finding in stages. One that fails is noted, and the others stand."""
+
+    def __init__(
+        self,
+        op: str | None,
+        need: Requirement,
+        site: CallSite,
+        history: JobHistory,
+        note: Callable[[str], None],
+    ) -> None:
+        self._need, self._site, self._history, self._note = need, site, history, note
+        self._path = ValuePath()
+        self._trace_from: int | None = None
+        self._batch: Batch | None = None
+        self.facts = Measurements(
+            library=site.library,
+            ignored=need.ignored,
+            classes=site.module_classes,
+            indexes_table=site.indexes_table,
+        )
+        self._pinpoint = Pinpoint(
+            op=op,
+            argument=need.argument,
+            variable=site.variable,
+            shape=site.shape or tuple(need.tensor.shape),
+            dtype=dtype_name(need.tensor.dtype),
+            limit=need.limit,
+            valid_min=need.low,
+            valid_max=need.high,
+            requirement=need.needs,
+            site=site.user_frame,
+            library_site=site.library_frame,
+            module=site.module,
+            step=site.step,
+            global_step=site.global_step,
+            rank=rank_and_world_size()[0],
+            host=socket.gethostname(),
+        )
+
+    def run(self) -> None:
+        run_apart(self._element, "find the element", self._note)
+        run_apart(self._provenance, "find the sample", self._note)
+        if self._need.limit is not None:
+            run_apart(self._settings, "read the job's settings", self._note)
+        batch_layout.forget()
+
+    def find_source(self) -> Investigation:
+        """This has the job's data code run again, which can be slow."""
+        run_apart(self._source, "find the source", self._note)
+        batch_layout.forget()
+        return self
+
+    def blame_loading(self, dataset: Any, indices: list[int], sample: int | None) -> None:
+        """The op ran inside a loader, while it was making a batch of these samples."""
+        found = dataclasses.replace(self._pinpoint, batch=tuple(indices))
+        self._pinpoint = datasets.with_sample(found, dataset, sample)
+        self._batch, self._trace_from = (
+            Batch(-1, LoaderParts(dataset, None), indices, Epoch(), []),
+            None,
+        )
+        datasets.add_class_facts(self.facts, dataset, self._site.objects)
+
+    def place_element(self, shape: Index, index: Index | None, bad_count: int | None) -> None:
+        """Only the first bad element was kept of this tensor, so nothing is said of the rest."""
+        self._pinpoint = dataclasses.replace(
+            self._pinpoint,
+            shape=shape,
+            index=index,
+            bad_count=bad_count,
+            picture=None,
+            histogram=(),
+        )
+        self.facts.min = self.facts.max = self.facts.distinct = self.facts.distinct_bad = None
+
+    def set_sample(self, sample: int) -> None:
+        """For a batch that was made of this one sample."""
+        if self._batch is not None:
+            self._pinpoint = datasets.with_sample(self._pinpoint, self._batch.dataset, sample)
+
+    def survey_dataset(self) -> None:
+        def read() -> None:
+            with tolerated(
+                "read the whole dataset"
+            ):  # the job's code, run outside the job's loader
+                if self._batch is not None and self._need.limit:
+                    self.facts = survey(self.facts, self._pinpoint, self._batch, self._need.rejects)
+
+        run_apart(read, "read the dataset", self._note)
+
+    def save(self, violation: Violation, folder: str) -> None:
+        capsule, repro = save_capsule(folder, violation, self.finding(), self._batch)
+        self._pinpoint = dataclasses.replace(self._pinpoint, capsule=capsule, repro=repro)
+
+    def finding(self) -> Finding:
+        found = self._pinpoint
+        subject = f"{found.variable or found.argument}{list(found.index) if found.index else ''}"
+        verb = "is" if self._need.total is None else "adds up to"
+        message = f"{subject} {verb} {found.value}, but {found.op} needs {found.requirement}"
+        facts = dataclasses.replace(self.facts)
+        family = cast(Family, self._need.family)
+        return Finding(family, found, message, self._site.frames, facts, self._trace_from)
+
+    def _element(self) -> None:
+        need, found, training = self._need, self._pinpoint, self._history.training
+        if need.total is not None:
+            self._pinpoint = dataclasses.replace(found, value=number(need.total.item()))
+            self.facts.total = True
+            return
+        values, bad = (on_host(each).reshape(found.shape or ()) for each in (need.tensor, need.bad))
+        index = first_true(bad)
+        self._pinpoint = found = dataclasses.replace(
+            found, index=index, value=number(values[index].item()), bad_count=int(bad.sum())
+        )
+        self._pinpoint = dataclasses.replace(
+            found,
+            histogram=tuple(value_summary.histogram(values, bad)),
+            picture=value_summary.picture(found.variable or need.argument, values, bad, index),
+            history=training.history() if values.is_floating_point() else (),
+        )
+        value_summary.measure(self.facts, values, bad, index)
+        if values.is_floating_point():
+            training.test_all_weights()
+            self.facts.poisoned_at = training.non_finite_since
+            self.facts.followed_weights = training.followed_weights
+        if isinstance(found.value, str):
+            self.facts.bad_weight = self._site.non_finite_weight
+
+    def _provenance(self) -> None:
+        training, history = self._history.training, self._history
+        if self._site.fetch is not None:  # its batch has not been delivered yet
+            dataset, keys, key = self._site.fetch
+            if indices := as_numbers(keys):
+                self.blame_loading(dataset, indices, next(iter(as_numbers([key]) or ()), None))
+            return
+        if self._need.total is None and (history.log is None or history.traced_since is not None):
+            # A NaN that no optimizer step put in the model may be as old as the job.
+            is_old = self.facts.bad_weight and training.non_finite_since is None
+            self._trace_from = 0 if is_old else max(0, training.first_trouble() - 1)
+        self._pinpoint, self._batch, self._path = add_provenance(
+            self._pinpoint, self.facts, self._need, self._history, self._site
+        )
+        is_settled = self._pinpoint.arrived_bad or self._pinpoint.origin
+        if (is_settled and not self.facts.coarse) or self._pinpoint.sample is not None:
+            self._trace_from = None
+
+    def _settings(self) -> None:
+        add_settings(self.facts, self._site.objects, self._need)
+
+    def _source(self) -> None:
+        files = list(self._history.mapped_files.values())[::-1]
+        job = self._site.objects
+        search = SourceSearch(
+            self._pinpoint, self.facts, self._need, job, self._batch, self._path, files
+        )
+        self._pinpoint, self.facts = search.run(self._note), search.facts
+        if search.source.file_holds_value or self.facts.longest:
+            self._trace_from = None

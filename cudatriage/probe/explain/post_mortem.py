@@ -1,0 +1,157 @@
+"""After the device has died: the finding that the copies hold, or failing that, the last batches.
+
+Nothing here may touch the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ..checks.requirement import Requirement
+from ..checks.violation import CallSite
+from ..context.job_objects import JobObjects, Scope
+from ..context.names import path_in_models
+from ..context.stack import LiveFrames, is_user, source_line
+from ..history.batches import Batch
+from ..history.field_ranges import field_name
+from ..history.new_values import Alarm
+from ..history.op_log import OpSite
+from ..history.recent_arguments import Slot, Summary
+from ..protocol.pinpoint import Frame, format_number
+from ..tensors import equal, first_true, number, whole_storage
+from . import batch_layout
+from .investigation import Investigation
+from .lookup import JobHistory
+from .matching import sample_at
+
+RECENT_BATCHES = 8  # the host runs a few steps ahead of the device
+NOT_IN_THE_COPIES = "None of the copies of recent ops' arguments holds a bad value, or can be read."
+
+
+def first_bad(slots: Iterable[Slot]) -> Slot | None:
+    for slot in slots:
+        if slot.summary.bad_count if slot.summary else slot.need.without_repeats().bad.any():
+            return slot
+    return None
+
+
+def _as_of(entry: Slot, history: JobHistory) -> JobHistory:
+    """Without the batches that came after the op, and the losses, which are on the device."""
+    earlier = JobHistory(mapped_files=history.mapped_files)
+    earlier.batches.recent += (b for b in history.batches.recent if b.serial <= entry.last_batch)
+    return earlier
+
+
+def investigate_slot(
+    entry: Slot, history: JobHistory, stack: LiveFrames, note: Callable[[str], None]
+) -> Investigation:
+    history, summary = _as_of(entry, history), entry.summary
+    whole = _delivered(entry, summary, history) if summary else entry.need
+    need = _one_element(entry, summary) if summary and not whole else whole or entry.need
+    site = _site(entry, stack)
+    if summary is None and _is_in_last_batch(need, history):
+        site.batch = entry.last_batch
+    work = Investigation(entry.site.op, need, site, history, note)
+    work.facts.from_copy = True
+    work.run()
+    if summary is not None and whole is None:
+        place = (None, None) if entry.is_total else (summary.first, summary.bad_count)
+        work.place_element(entry.shape, *place)
+    return work
+
+
+def _is_in_last_batch(need: Requirement, history: JobHistory) -> bool:
+    """The latest batch may have been read ahead, so only its values show that it was in use."""
+    storage = whole_storage(need.tensor)
+    fields = (values for batch in list(history.batches.recent)[-1:] for _, values in batch.kept())
+    return any(values.is_cpu and equal(values.reshape(-1), storage) for values in fields)
+
+
+def _one_element(entry: Slot, summary: Summary) -> Requirement:
+    value = torch.tensor([summary.value], dtype=torch.float64, device="cpu")
+    need = entry.need.on(value.to(entry.need.tensor.dtype))
+    need.bad = torch.ones(1, dtype=torch.bool, device="cpu")
+    need.total = value.long()[0] if entry.is_total else None
+    return need
+
+
+def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requirement | None:
+    """The field of a recent batch that the summary fits, as a stack of masks would."""
+    for batch in list(history.batches.recent)[-RECENT_BATCHES:] if not entry.is_total else ():
+        for _, values in batch.kept():
+            if values.is_cpu and values.numel() == math.prod(entry.shape):
+                need = entry.need.on(values.reshape(entry.shape).to(entry.need.tensor.dtype))
+                found = int(need.bad.sum()), first_true(need.bad), need.tensor[summary.first].item()
+                if found == summary:
+                    return need
+    return None
+
+
+def _site(entry: Slot, stack: LiveFrames) -> CallSite:
+    place, job = entry.site, JobObjects.of(stack, [])
+    job.scopes = _call_from(place, stack, job.scopes)
+    frame = (
+        Frame(place.file, place.line, None, source_line(place.file, place.line))
+        if place.file
+        else None
+    )
+    site = CallSite(frame, place.step, objects=job)
+    if place.library is not None:
+        site.library_frame = Frame(*place.library, source_line(*place.library[:2]), user=False)
+        site.library = (
+            place.library[0].partition("-packages")[2][1:].replace("\\", "/").split("/")[0]
+        )
+    site.frames = tuple(filter(None, (frame, site.library_frame)))
+    if isinstance(place.module, torch.nn.Module):
+        site.module = path_in_models(place.module, job.variables.values())
+        job.modules, site.module_classes = [place.module], (type(place.module).__name__,)
+    return site
+
+
+def _call_from(place: OpSite, stack: LiveFrames, scopes: list[Scope]) -> list[Scope]:
+    """The library's method, such as `generate`, that is still running on the op's own line.
+
+    Calls further in belong to the op that heard of the error, which is another.
+    """
+    at = next((at for at, frame in enumerate(stack) if is_user(frame)), None)
+    if at is None or (stack[at].f_code.co_filename, stack[at].f_lineno) != (place.file, place.line):
+        return []
+    calls = [each for each in scopes[:at] if "self" in each.names]
+    return [
+        each._replace(names={k: v for k, v in each.names.items() if not torch.is_tensor(v)})
+        for each in calls[-1:]
+    ]
+
+
+def about_last_batches(history: JobHistory, alarms: Iterable[Alarm]) -> str:
+    recent = list(history.batches.recent)[-RECENT_BATCHES:]
+    if not recent:
+        return ""
+    listed = [str(index) for batch in recent[-2:] for index in batch.indices or ()]
+    text = f" The last batches held samples {', '.join(listed[-32:])}." if listed else ""
+    for alarm in [alarm for alarm in alarms if alarm.batch in recent and alarm.batch.serial][-1:]:
+        text += (
+            f" The last thing unlike any before it, which may be innocent, was {_unusual(alarm)}."
+        )
+    return text
+
+
+def _unusual(alarm: Alarm) -> str:
+    name, values = field_name(alarm.field.path), alarm.field.values()
+    if alarm.value is None:
+        return f"the width of {name}"
+    found = f"{format_number(number(alarm.value))} in {name}"
+    if values is None or not (values == alarm.value).any():
+        return found
+    return found + _of_sample(
+        alarm.batch,
+        int(batch_layout.rows(alarm.batch, alarm.field, values)[first_true(values == alarm.value)]),
+    )
+
+
+def _of_sample(batch: Batch, row: int) -> str:
+    sample = sample_at(batch, row)
+    return "" if sample is None else f" of sample {sample.index}"

@@ -1,0 +1,1 @@
+"""What is remembered of a healthy job: batches, steps, recent ops and their arguments."""

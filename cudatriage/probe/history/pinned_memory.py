@@ -1,0 +1,73 @@
+"""Host memory that a device can copy to with no wait, and that outlasts an abort."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import socket
+import sys
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+
+import torch
+
+from ..protocol.settings import COPIES_SOCKET
+
+_CLOSE_ON_EXEC = 1
+_PORTABLE = 1  # cudaHostRegister's flag for memory that every device can copy to
+
+
+def allocate(size: int, device: torch.device, supervisors_folder: str | None) -> mmap.mmap:
+    """Memory of our own, since CUDA does not promise that what it allocated outlives an assert."""
+    # An old system lacks memory that can be shared, and a sandbox may refuse to pin it.
+    if supervisors_folder and sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
+            return _shared(size, device, os.path.join(supervisors_folder, COPIES_SOCKET))
+    return _pinned(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), device)
+
+
+def _shared(size: int, device: torch.device, address: str) -> mmap.mmap:
+    """A file in /dev/shm would take the room that a container leaves for the job's loaders."""
+    create = ctypes.CDLL(None).memfd_create  # conda's builds of Python leave it out of `os`
+    with open(create(b"cudatriage-arguments", _CLOSE_ON_EXEC), "r+b") as file:
+        file.truncate(size)
+        memory = _pinned(mmap.mmap(file.fileno(), size), device)
+        about = {"pid": os.getpid(), "python": sys.executable, "torch": torch.__path__[0]}
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.settimeout(1.0)
+            out.connect(address)
+            socket.send_fds(out, [json.dumps(about).encode()], [file.fileno()])
+    return memory
+
+
+def _pinned(memory: mmap.mmap, device: torch.device) -> mmap.mmap:
+    """A copy to memory that is not pinned would wait for the device.
+
+    If CUDA refuses, its error stays pending on the calling thread, where the next launch would
+    raise it. So a thread that is then thrown away does the asking.
+    """
+    backend: Any = getattr(torch, device.type, None)
+    if not hasattr(backend, "cudart"):
+        return memory
+    address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+    answer: Future[int] = Future()
+
+    def register() -> None:
+        try:
+            backend.set_device(device)  # or this thread would start a context on the first GPU
+            answer.set_result(
+                int(backend.cudart().cudaHostRegister(address, len(memory), _PORTABLE))
+            )
+        except Exception as error:
+            answer.set_exception(error)
+
+    Thread(target=register, name="cudatriage", daemon=True).start()
+    if answer.result():
+        raise RuntimeError(f"the driver would not pin memory (error {answer.result()})")
+    with contextlib.suppress(AttributeError, OSError):  # a forked worker needs none of it
+        memory.madvise(mmap.MADV_DONTFORK)
+    return memory

@@ -1,0 +1,240 @@
+"""Turns the tracer on for the steps that a crash is likeliest in, and off again.
+
+Those are the job's first steps, each whose batch holds a new value, and the start of each pass over
+a loader. A window lasts for two batches, since a framework may read one ahead. One is enough where
+each batch of the pass so far was followed by exactly one step. Batches with no work between them
+count as one, as when Trainer fetches all that it will accumulate.
+
+A background thread may be any number of batches ahead. Its window lasts until the job has caught
+up, which is judged by the number of backward passes.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from .. import torch_compat
+from ..explain.lookup import JobHistory
+from ..thread_state import in_loader, state
+from .batches import Batch
+from .new_values import Alarm, Backoff, NewValueDetector
+from .tracer import Tracer
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+BATCHES = 2
+FEWEST_PREFETCHED, MOST_PREFETCHED = 8, 64
+MOST_OPS = 50_000  # a job that only generates has neither batches nor steps to end a window
+
+
+def _locked(method: Method) -> Method:
+    @functools.wraps(method)
+    def call(window: TraceWindow, *args: Any, **options: Any) -> Any:
+        with window.lock:
+            return method(window, *args, **options)
+
+    return cast(Method, call)
+
+
+class TraceWindow:
+    def __init__(self, history: JobHistory, note: Callable[[str], None]) -> None:
+        self.is_open = False
+        self.on_change: Callable[[], None] = lambda: None
+        self.alarms: collections.deque[Alarm] = collections.deque(maxlen=3)
+        self._history, self._note = history, note
+        self.new_values, self._backoff = NewValueDetector(), Backoff()
+        self._tracer: Tracer | None = None
+        self._module_hook: Any = None
+        self._epoch: Any = None
+        self._is_armed = False  # to open at the next call of a module
+        self._takes_turns, self._steps = False, 0  # batches with steps, and the count at the last
+        self._is_thorough = self._may_compile = self._is_whole = self._has_opened = False
+        self._batches_left = self._steps_left = self._passes = 0
+        self._is_prefetched = self._has_gone_backward = False
+        self._delivered = self._backward_passes = 0  # in this pass
+        self.lock = threading.RLock()
+
+    def set_up(self, *, is_thorough: bool, may_compile: bool) -> None:
+        """Only a thorough window keeps large tensors, or opens in a job that has no loader."""
+        self._is_thorough, self._may_compile = is_thorough, may_compile
+        if may_compile:
+            _close_before_compiling(self)
+        if is_thorough:
+            self._is_armed = True
+            self._hook_modules()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether backward and the optimizer are traced too."""
+        return self._tracer is not None and self._is_whole
+
+    @_locked
+    def batch_added(self, batch: Batch) -> None:
+        self._is_prefetched = not _is_main_thread()
+        if self.is_open:
+            self._batches_left -= self._has_used_a_batch()
+            if self._batches_left <= 0 or self._must_stand_aside():
+                self.close()
+        self._has_gone_backward = False
+        alarm, is_new_pass = self.new_values.look_at(batch), batch.epoch is not self._epoch
+        self._epoch, self._passes = batch.epoch, self._passes + is_new_pass
+        if is_new_pass:
+            self._delivered = self._backward_passes = 0
+        self._delivered += 1
+        steps = self._history.training.steps
+        self._takes_turns = is_new_pass or (self._takes_turns and steps == self._steps + 1)
+        self._steps = steps
+        if alarm is not None:
+            self.alarms.append(alarm)
+        if alarm or (is_new_pass and self._backoff.allows("start", self._passes)):
+            self.open(batches=self._batches_until_used(is_new_pass))
+        if self._tracer is not None:
+            self._tracer.tag(batch)
+
+    def _has_used_a_batch(self) -> bool:
+        """Since the last delivery. Those of a background thread are counted at each backward."""
+        if self._is_prefetched and self._backward_passes:
+            return False
+        if self._tracer is None:
+            return self._has_gone_backward or not self._backward_passes
+        has_computed, self._tracer.has_computed = self._tracer.has_computed, False
+        return has_computed
+
+    def _batches_until_used(self, is_new_pass: bool) -> int:
+        if self._is_prefetched:
+            waiting = self._delivered - self._backward_passes
+            return BATCHES + min(max(waiting, FEWEST_PREFETCHED), MOST_PREFETCHED)
+        return 1 if self._takes_turns and not is_new_pass else BATCHES
+
+    @_locked
+    def backward_starting(self) -> None:
+        self._backward_passes, self._has_gone_backward = self._backward_passes + 1, True
+        self._batches_left -= self.is_open and self._is_prefetched
+        self.pause()
+
+    def pass_ended(self) -> None:
+        """What follows an epoch, such as sampling from the model, may never have run before."""
+        if self._is_thorough and self._backoff.allows("end", self._passes):
+            self._is_armed = True
+            self._hook_modules()
+
+    @_locked
+    def step_finished(self) -> None:
+        if self.is_open:
+            self._steps_left -= 1
+            self.close() if min(self._steps_left, self._batches_left) <= 0 else self.resume()
+
+    @_locked
+    def open(self, *, batches: int = BATCHES) -> None:
+        """The checks come on at once. The tracer belongs to the main thread, and waits for it."""
+        self._batches_left = max(batches, self._batches_left * self.is_open)
+        # A batch's work may go on after its step, with a metric or a second optimizer.
+        self._steps_left = max(BATCHES, self._batches_left)
+        self.is_open, self._is_armed = True, not _is_main_thread()
+        if self._is_armed:
+            self._hook_modules()
+        else:
+            self._trace()
+        self.on_change()
+
+    def _trace(self) -> None:
+        if self._tracer is None and not self._must_stand_aside():
+            self._start_tracer()
+        if self._tracer is not None:
+            is_first = self._is_thorough and not self._has_opened
+            self._is_whole = self._tracer.finds_non_finite = is_first or self.is_whole
+        self._has_opened, self._is_armed = True, False
+        self.resume()
+
+    def _start_tracer(self) -> None:
+        history, self._is_whole = self._history, False
+        self._tracer = Tracer(
+            lambda: history.training.steps, self._note, small=not self._is_thorough
+        )
+        self._tracer.most_ops, self._tracer.on_stop = MOST_OPS, history.drop_log
+        self._tracer.active, history.log = True, self._tracer.log
+        history.traced_since = history.training.steps if self._has_opened else -1
+        for batch in history.batches.recent:
+            self._tracer.tag(batch)
+        self._hook_modules()
+
+    @_locked
+    def close(self) -> None:
+        if self._tracer is not None:
+            if not _is_main_thread():  # which will do it at its next module or step
+                self._batches_left = 0
+                return
+            self._tracer.active, self._history.log = False, None
+            if not self._tracer.pause():
+                return
+        self._is_armed &= self._tracer is not None or not self.is_open  # no trace is owed now
+        if self._module_hook is not None and not self._is_armed:
+            self._module_hook = self._module_hook.remove()
+        self._tracer = None
+        self.is_open = self._is_whole = False
+        self.on_change()
+
+    def pause(self) -> None:
+        """Backward and the optimizer make no index, and are most of a step's ops."""
+        if self._tracer is not None and not self._is_whole:
+            self._tracer.pause()
+
+    def resume(self) -> None:
+        if not _is_main_thread() or torch_compat.backward_pass_id() != -1:
+            return
+        if self._is_armed and self.is_open:
+            self._trace()
+        elif self._tracer is not None:
+            self._tracer.resume() if self._tracer.active else self.close()
+
+    def _must_stand_aside(self) -> bool:
+        """Under a tracer, a compiled model would run eagerly."""
+        return self._may_compile and torch_compat.has_compiled()
+
+    def _hook_modules(self) -> None:
+        if self._module_hook is None and not self._must_stand_aside():
+            self._module_hook = register_module_forward_pre_hook(self._module_called)
+
+    def _module_called(self, module: Any, inputs: Any) -> None:
+        if state.ours or in_loader() or torch_compat.backward_pass_id() != -1:
+            return
+        if not _is_main_thread():
+            return
+        is_over = self._tracer is not None and not (self._tracer.active and self._batches_left > 0)
+        if is_over or self._must_stand_aside():
+            self._is_armed &= not self._must_stand_aside()
+            self.close()
+        elif self._is_armed:
+            self.open()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+_windows: weakref.WeakSet[TraceWindow] = weakref.WeakSet()
+
+
+def _close_before_compiling(window: TraceWindow) -> None:
+    _windows.add(window)
+    _cover_compile()
+
+
+@functools.cache
+def _cover_compile() -> None:
+    compile_model = torch.compile
+
+    @functools.wraps(compile_model)
+    def close_and_compile(*args: Any, **options: Any) -> Any:
+        for window in list(_windows):
+            window.close()
+        return compile_model(*args, **options)
+
+    torch.compile = close_and_compile

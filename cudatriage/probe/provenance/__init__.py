@@ -1,1 +1,0 @@
-"""Finds where a bad element came from: its sample, and the op that made it bad."""

@@ -1,0 +1,110 @@
+"""The three things that can be done about a violation: raise, record or replace.
+
+`guard()` raises. `run` records and then raises. `run --keep-going` records the first and replaces
+all that it can.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import NoReturn
+
+from torch import Tensor
+
+from ..checks.requirement import Requirement
+from ..checks.violation import Violation
+from ..device_assert import DeviceAssertError, IndexDeviceAssertError
+from ..explain.investigation import Investigation
+from ..protocol.records import Finding, SurveyedFinding, to_json
+from .audit import Auditor
+
+_RAISE_INDEX_ERROR = ("class-target", "index-select", "tensor-index")
+
+
+class RaisePolicy:
+    def __init__(
+        self, investigate: Callable[[Violation], Investigation], host_errors: bool = False
+    ) -> None:
+        """With `host_errors`, a bad index into host tensors is an IndexError too, as in torch."""
+        self._investigate, self._host_errors = investigate, host_errors
+
+    def investigates(self, requirement: Requirement) -> bool:
+        return True
+
+    def handle(self, violation: Violation) -> NoReturn:
+        work = self._investigate(violation)
+        finding = work.finding()
+        is_index = (
+            self._host_errors and violation.call.on_host and finding.family in _RAISE_INDEX_ERROR
+        )
+        kind = IndexDeviceAssertError if is_index else DeviceAssertError
+        raise kind(finding.message, json.loads(to_json(finding)), work)
+
+
+class RecordPolicy:
+    """Writes down the first violation, with a capsule, and lets the op through.
+
+    Only the first, because a job that swallows the error meets it again and again.
+    """
+
+    def __init__(
+        self,
+        investigate: Callable[[Violation, str | None], Investigation],
+        write: Callable[[Finding], None],
+        capsules: str | None,
+    ) -> None:
+        self._investigate, self._write, self._capsules = investigate, write, capsules
+        self.investigates_next = True  # until a finding is written
+        self.surveys = True
+
+    def investigates(self, requirement: Requirement) -> bool:
+        return self.investigates_next
+
+    def handle(self, violation: Violation) -> None:
+        if self.investigates(violation.requirement):
+            self.record(violation)
+
+    def record(self, violation: Violation, fatal: bool = False) -> Investigation:
+        """A `fatal` one ends an audit, and so is written even if it is not the first."""
+        is_first, self.investigates_next = self.investigates_next, False
+        work = self._investigate(violation, self._capsules if is_first else None)
+        work.facts.fatal = fatal
+        if is_first:
+            self.write_in_stages(work)
+        elif fatal:
+            self._write(work.finding())
+        return work
+
+    def write_in_stages(self, work: Investigation) -> None:
+        """The finding is written first, so that nothing in the job's data code can cost it."""
+        self.investigates_next = False
+        self._write(dataclasses.replace(work.finding(), unfinished=True))
+        work.find_source()
+        if self.surveys:
+            work.survey_dataset()
+        self._write(SurveyedFinding(**vars(work.finding())))
+
+
+class ReplacePolicy:
+    """Counts the bad elements and puts harmless ones in their place, while that means anything."""
+
+    def __init__(self, auditor: Auditor, recording: RecordPolicy) -> None:
+        self._auditor, self._recording = auditor, recording
+        self._give_up = RaisePolicy(lambda violation: recording.record(violation, fatal=True))
+
+    def investigates(self, requirement: Requirement) -> bool:
+        return self._recording.investigates(requirement) or bool(
+            self._auditor.obstacle(requirement)
+        )
+
+    def handle(self, violation: Violation) -> Tensor:
+        need = violation.requirement
+        obstacle = self._auditor.obstacle(need)
+        if obstacle is not None or need.stand_in is None:
+            self._auditor.stop(obstacle)
+            self._give_up.handle(violation)
+        self._recording.handle(violation)
+        self._auditor.add(violation)
+        return need.tensor.masked_fill(need.bad, need.stand_in)

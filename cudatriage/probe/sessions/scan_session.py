@@ -1,0 +1,464 @@
+"""Steers the job under `cudatriage scan`: cuts each loader short, and scans it meanwhile."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from .. import torch_compat
+from ..checks.checker import Policy, call_checked, is_capturing
+from ..checks.op_rules import BACKWARD_CHECKS
+from ..checks.requirement import Requirement
+from ..checks.violation import Call
+from ..context.job_objects import JobObjects, attributes
+from ..context.stack import LiveFrames, failed_stack, is_user, job_stack
+from ..data import fetcher
+from ..data.datasets import size_of
+from ..data.loader_names import TRAINERS_LOADER, loader_name
+from ..data.sample_reads import note_opened
+from ..explain.call_site import read_call_site
+from ..history.field_ranges import field_kind, is_integer
+from ..hooks import events
+from ..hooks.file_reads import hook_opens
+from ..installation import installation
+from ..libraries.training_loops import build_eval_loaders, end_training
+from ..protocol.rank import rank_and_world_size
+from ..protocol.records import Caution, Halt, LeftOut
+from ..protocol.scan_results import BadSample
+from ..scan import data_state
+from ..scan.batch_check import described
+from ..scan.draws import Draws, draws_of
+from ..scan.loader_scan import RECORDINGS, LoaderScan
+from ..scan.real_steps import RealStepPolicy
+from ..scan.slices import without_slice_mode
+from ..scan.step_recorder import MOST_IN_USE, Recording, StepRecorder
+from ..scan.token_files import TokenFiles, TokenUse
+from ..scan.trials import Trial
+from ..thread_state import in_loader, state
+from .findings import may_be_handled
+from .session import JobProcess, Session, Update
+
+NEW_LOADERS = 12  # after so many, a further one is no reason to give the job more time
+MOST_BUILT, MOST_LOOKS = 32, 3  # loaders that are held for a later scan
+MOST_UNUSED_BATCHES = 200  # as in a loop that only adds up a mean
+MOST_FAILED_BATCHES = 100
+IDLE_EVENTS = 8  # steps or batches, so that a few slow ones do not count as idle
+NOT_USED_YET = "The job had not used this yet, so it was checked as {} is. That may not apply."
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One pass of the job's own over a loader."""
+
+    scan: LoaderScan
+    first_step: int
+    recordings: list[Recording] = field(default_factory=list)  # the latest few
+    given: int = 0
+    is_over: bool = False
+    has_ended: bool = False  # and was not just left
+
+
+class ScanSession(Session):
+    def __init__(self, process: JobProcess) -> None:
+        super().__init__(process)
+        self._history, emit = installation.history, process.emit
+        self._read_site = functools.partial(read_call_site, self._history, self.note)
+        on_capture = functools.cache(lambda: emit(LeftOut("the ops in the job's CUDA graph")))
+        self._recorder = StepRecorder(self._read_site, self._failed, on_capture)
+        self._policy = RealStepPolicy(self._recorder, self._history, emit, self.note)
+        self._token_files = TokenFiles(emit, self.note)
+        self._numbers = itertools.count()
+        self._scans: list[LoaderScan] = []
+        self._built: list[Any] = []  # the loaders that the job has not used yet
+        self._evaluated: list[Any] | None = None  # those of them that Trainer is going to use
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
+        self._failures: set[str] = set()
+        self._idle_since, self._idle_events = time.monotonic(), 0
+        self._is_over = self._is_winding_up = False
+
+    def start(self) -> None:
+        fetcher.process.is_expendable = fetcher.process.writes_are_undone = True
+        installation.attach(self)
+        for check in BACKWARD_CHECKS:
+            installation.add_check(check)
+        hook_opens()
+        events.file_opened.subscribe(note_opened)
+        events.batch_delivered.subscribe(self._note_loaded)
+        call_checked.subscribe(self._checked)
+        self._hook_loaders()
+        atexit.register(self._scan_what_is_left)
+
+    def explain(self, error: BaseException) -> None:
+        """An error has ended the job."""
+        self._is_over |= isinstance(error, KeyboardInterrupt)
+        stack = failed_stack(error)
+        recording = None if self._is_over else self._recorder.batch_in_use(stack)
+        trial = recording.trial if recording else None
+        if recording is not None:
+            recording.failed = True
+        if recording and trial and trial.unusual:
+            recording.owner.add_rows([BadSample(trial.index, error=described(error))])
+        self._scan_what_is_left(JobObjects.of(stack, []))
+        if trial:  # the error is our doing, and no fault in the scan
+            self.process.emit(Halt("scanned"))
+
+    def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
+        return None if may_be_handled(call, stack, self.process) else self._policy
+
+    def _hook_loaders(self) -> None:
+        iterator = torch_compat.LoaderIterator
+        build, begin, next_batch = DataLoader.__init__, iterator.__init__, iterator.__next__
+        reset = getattr(*torch_compat.RESET_LOADER)
+
+        @functools.wraps(build)
+        def noting_build(loader: Any, *args: Any, **kwargs: Any) -> None:
+            build(loader, *args, **kwargs)
+            if not (state.ours or in_loader()):
+                self._built = [*self._built[1 - MOST_BUILT :], loader]
+
+        @functools.wraps(begin)
+        def noting_begin(batches: Any, loader: Any) -> None:
+            begin(batches, loader)
+            self._begin(batches, loader)
+
+        @functools.wraps(reset)
+        def noting_reset(batches: Any, loader: Any, first_iter: bool = False) -> None:
+            reset(batches, loader, first_iter)
+            if not first_iter:  # its workers persist
+                self._begin(batches, loader)
+
+        @functools.wraps(next_batch)
+        def steering_next(batches: Any) -> Any:
+            if batches not in self._passes or state.loading:
+                return next_batch(batches)
+            return self._next(batches, next_batch, sys._getframe(1))
+
+        DataLoader.__init__ = noting_build  # type: ignore[method-assign, assignment]
+        iterator.__init__, iterator.__next__ = noting_begin, steering_next
+        setattr(*torch_compat.RESET_LOADER, noting_reset)
+
+    def _begin(self, batches: Any, loader: Any) -> None:
+        if state.ours or in_loader() or self._is_over:
+            return
+        if batches in self._passes:
+            self._passes.pop(batches).is_over = True
+        self._catch_up()
+        with self._working():
+            scan = self._scan_of(loader)
+            self._passes[batches] = self._recent[scan] = _Pass(scan, self._history.training.steps)
+            weakref.finalize(batches, self._dropped, self._passes[batches])
+            # A framework builds a loader of its own in place of the one that it was given.
+            self._built = [each for each in self._built if not _is_twin(each, loader)]
+
+    def _scan_of(self, loader: Any) -> LoaderScan:
+        """A known scan serves where the data, its collating and the samples drawn are the same."""
+        digest = data_state.digest(loader, self._note_copied)
+        draws = None if isinstance(loader.dataset, IterableDataset) else draws_of(loader)
+        alike = [each for each in self._scans if each.parts.dataset is loader.dataset]
+        alike += [each for each in self._scans if _has_fingerprint(loader.dataset)]
+        for scan in alike:
+            if digest in scan.states and (scan.draws is draws or _covers(scan.draws, draws)):
+                scan.hold(loader)
+                return scan
+        scan = LoaderScan(next(self._numbers), loader, draws, self.process.emit, self.note)
+        job = JobObjects.of(job_stack(), [])
+        scan.states.add(digest)
+        scan.status.name = name = loader_name(loader.dataset, job, loader)
+        earlier = sum(each.loader is loader for each in alike)
+        scan.status.name = f"{name or 'a loader'}, filling {earlier + 1}" if earlier else name
+        for each in self._scans[-NEW_LOADERS:]:
+            each.parts.let_go_if_dropped()
+        self._scans.append(scan)
+        if len(self._scans) <= NEW_LOADERS and not earlier:
+            self._idle_since, self._idle_events = time.monotonic(), 0
+        if name == TRAINERS_LOADER and self._evaluated is None:
+            self._evaluated = build_eval_loaders(job)
+            self._built += self._evaluated
+        return scan
+
+    def _note_copied(self, tensor: Tensor) -> None:
+        for recording, path in self._recorder.carried_by(tensor) if is_integer(tensor) else ():
+            recording.owner.coverage.copied.add(field_kind(path))
+
+    def _next(self, batches: Any, next_batch: Callable[[Any], Any], caller: FrameType) -> Any:
+        this = self._passes[batches]
+        scan = this.scan
+        for recording in this.recordings if is_user(caller) and not _calls_next(caller) else ():
+            recording.is_done_with = not caller.f_code.co_flags & inspect.CO_GENERATOR
+        self._catch_up()
+        # Ranks must take the same number of steps, so only a lone process makes trials.
+        is_alone = (rank_and_world_size()[1] or 1) == 1
+        if is_alone and (trial := scan.next_trial()):
+            with self._working():
+                trial.recording = Recording(scan, {}, trial, failed=True)  # unless it can be made
+                data = trial.trials.batch_of(trial)
+                if data is not None:
+                    trial.recording = self._follow(this, data, trial)
+                    return data
+        self._stop_if_idle()
+        if self._has_had_enough(this, is_alone) and _can_be_cut(batches, scan, caller):
+            scan.was_cut = True
+            if not scan.learned:
+                self._scan(scan)
+            self._end(this)
+            raise StopIteration
+        try:
+            data = _first_that_loads(functools.partial(next_batch, batches), scan)
+        except StopIteration:
+            self._end(this)
+            raise
+        this.given += 1
+        with self._working(is_pass=False):
+            self._follow(this, data, None)
+        return data
+
+    def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:
+        recording = self._recorder.follow(data, this.scan, is_kept=trial is None, trial=trial)
+        this.scan.add_recording(recording)
+        this.recordings = [*this.recordings[1 - MOST_IN_USE :], recording]
+        return recording
+
+    def _has_had_enough(self, this: _Pass, is_alone: bool) -> bool:
+        """Every rank gives the same answer, whatever its own data has shown."""
+        used = sum(each.is_used for each in this.recordings)
+        if this.given >= MOST_UNUSED_BATCHES and not used:
+            return True
+        if not is_alone:
+            return used >= RECORDINGS
+        if this.recordings and this.recordings[-1].trial and not this.recordings[-1].failed:
+            return False  # the batch after a trial shows that the job has gone past it
+        return bool(this.scan.shown) and not this.scan.new_steps and this.given > 1
+
+    def _end(self, this: _Pass) -> None:
+        """What the job's own loading did to the dataset, such as fill a cache, is no refilling."""
+        this.is_over = this.has_ended = True
+        self._recorder.latest = None
+        with self._working(is_pass=False):
+            if this.scan.loader is not None and this.scan.draws is not None:
+                this.scan.states.add(data_state.digest(this.scan.loader))
+        self._catch_up()
+        this.scan.report()
+
+    def _dropped(self, this: _Pass) -> None:
+        this.is_over = True
+        if self._recorder.latest in this.recordings:
+            self._recorder.latest = None
+        is_current = self._recent.get(this.scan) is this
+        if is_current and not (this.scan.new_steps or any(r.is_used for r in this.recordings)):
+            this.scan.let_go()
+
+    def _catch_up(self, is_last: bool = False) -> None:
+        """Scan each loader whose steps have shown enough, or all that they are going to."""
+        for scan, this in list(self._recent.items()):
+            with self._working(is_pass=False):
+                scan.take_in_steps()
+            # One look at a first batch is usually followed by a real pass, which teaches more.
+            was_a_look = scan.new_steps == 1 and not (this.has_ended or is_last)
+            if was_a_look and len(self._recent) <= MOST_LOOKS:
+                continue
+            has_error = scan.has_failing_batch and not scan.learned
+            if scan.new_steps >= RECORDINGS or (this.is_over and (scan.new_steps or has_error)):
+                self._scan(scan)
+            if this.is_over:
+                scan.let_go()
+                # A framework that reads ahead has yet to use the last batches.
+                is_spent = all(each.is_used or each.is_done_with for each in this.recordings)
+                if is_spent or scan.loader is None:
+                    self._recent.pop(scan, None)
+
+    def _note_loaded(self, delivery: events.Delivery) -> None:
+        this = self._passes.get(delivery.iterator)
+        if this is not None and this.scan.draws is not None and not this.scan.loaded:
+            is_list = torch_compat.loader_parts(delivery.iterator)[2] or this.scan.draws.gives_lists
+            keys = delivery.indices if is_list else [delivery.indices]
+            this.scan.loaded = [] if delivery.indices is None else list(keys)[:2]
+
+    def _checked(self, checked: tuple[Call, list[Requirement]]) -> None:
+        call, needs = checked
+        operand, files = next(iter(call.args), None), list(self._history.mapped_files.values())
+        for need in needs if torch_compat.backward_pass_id() == -1 else ():
+            self._recorder.add_check(call.name, need, operand)
+            is_loose = files and need.limit and not self._recorder.node_of(need.tensor).memory.batch
+            if is_loose and (file := self._token_files.holding(call.name, need, files[::-1])):
+                use = TokenUse(call.name, need, self._read_site(job_stack(), need, operand, True))
+                with self._working():
+                    self._token_files.scan(next(self._numbers), file, use, [])
+
+    def after_update(self, update: Update) -> None:
+        if is_capturing():
+            return
+        self.process.on_step(self._history.training.steps)
+        latest = self._recorder.latest
+        this = self._recent.get(latest.owner) if latest else None
+        if latest and this and not any(each.is_used for each in this.recordings):
+            self._stepped_unseen(this, latest)
+        self._catch_up_between_passes()
+        self._stop_if_idle()
+
+    def _stepped_unseen(self, this: _Pass, latest: Recording) -> None:
+        """The job trains on a loader's batches, and no recorded op has met one."""
+        if this.given > RECORDINGS and self._history.training.steps >= this.first_step + RECORDINGS:
+            for recording in this.recordings:
+                recording.is_used = True
+            this.scan.leave_out(
+                "{}, whose batches reach the model in a way that cannot be followed"
+            )
+
+    def _catch_up_between_passes(self) -> None:
+        """Within a pass, the batch's work may go on after its step."""
+        if all(this.is_over for this in self._recent.values()):
+            self._catch_up()
+
+    def _scan(
+        self, scan: LoaderScan, like: LoaderScan | None = None, job: JobObjects | None = None
+    ) -> None:
+        if not self._is_over:
+            with self._working():
+                scan.scan(
+                    self.process.settings.max_batches, job or JobObjects.of(job_stack(), []), like
+                )
+
+    @contextlib.contextmanager
+    def _working(self, is_pass: bool = True) -> Iterator[None]:
+        """The time that this takes is not the job's, so it does not count as idle."""
+        began = time.monotonic()
+        try:
+            with contextlib.ExitStack() as stack:
+                for context in (_as_loader, torch.no_grad, torch_compat.without_dispatch_modes):
+                    stack.enter_context(context())
+                if is_pass:
+                    stack.enter_context(without_slice_mode())
+                yield
+        except KeyboardInterrupt:
+            self._is_over = True
+            raise
+        except Exception as error:
+            self._failed(error)
+        self._idle_since = min(self._idle_since + time.monotonic() - began, time.monotonic())
+
+    def _failed(self, error: Exception) -> None:
+        if type(error).__name__ not in self._failures:
+            self._failures.add(type(error).__name__)
+            self.process.emit(Caution(f"A part of the scan failed, so it covers less: {error!r}"))
+            self.process.emit(LeftOut("whatever the part of it that failed would have checked"))
+
+    def _stop_if_idle(self) -> None:
+        self._idle_events += 1
+        is_idle = time.monotonic() - self._idle_since > self.process.settings.max_idle
+        has_stepped = self._history.training.steps or any(scan.shown for scan in self._scans)
+        is_learning = any(scan.new_steps and not scan.learned for scan in self._recent)
+        if is_idle and has_stepped and not is_learning and self._idle_events > IDLE_EVENTS:
+            job = JobObjects.of(job_stack(), [])
+            if self._is_winding_up or not end_training(job):
+                self._scan_what_is_left(job)
+                self.process.halt()
+            self.process.emit(LeftOut("the job's later epochs, which it skipped (see --max-idle)"))
+            self._is_winding_up = True
+            self._idle_since, self._idle_events = time.monotonic(), 0
+
+    def _scan_what_is_left(self, stopped: JobObjects | None = None) -> None:
+        """A job that was `stopped` may have loaders that it would have gone on to use."""
+        if self._is_over:
+            return
+        self._recent = {scan: _Pass(scan, 0, is_over=True) for scan in self._scans}
+        self._catch_up(is_last=True)
+        model = next((scan for scan in self._scans if scan.shown), None)
+        if model is not None and (stopped or any(scan.was_cut for scan in self._scans)):
+            for loader in self._built:
+                with self._working():
+                    self._scan_unused(loader, model, stopped)
+        known = dict(self._token_files.scanned)
+        for file in list(self._history.mapped_files.values()) if not self._is_over else ():
+            like = next((other for other in known if other.dtype == file.dtype), None)
+            if like is not None and file not in self._token_files.scanned:
+                with self._working():
+                    limits = [NOT_USED_YET.format(os.path.basename(like.path))]
+                    self._token_files.scan(next(self._numbers), file, known[like], limits)
+        for scan in self._scans if not self._is_over else ():
+            scan.judge_trials()
+        self._is_over = True
+
+    def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:
+        """A job that has finished may have been kept from it by our cutting, or never use it."""
+        known, is_trainers = len(self._scans), any(loader is each for each in self._evaluated or ())
+        scan = self._scan_of(loader)
+        if len(self._scans) == known:
+            return
+        named = (stopped or JobObjects(dict(vars(sys.modules["__main__"])))).name_of(loader)
+        scan.status.name = "Trainer's eval_dataset" if is_trainers else named
+        scan.status.limits.append(NOT_USED_YET.format(model.status.name or "the first loader"))
+        scan.is_listed = bool(stopped) or is_trainers
+        self._scan(scan, model, stopped)
+
+
+@contextlib.contextmanager
+def _as_loader() -> Iterator[None]:
+    """Neither the checks nor the recorder are to see the ops inside."""
+    before, (state.ours, state.loading) = (state.ours, state.loading), (True, True)
+    try:
+        yield
+    finally:
+        state.ours, state.loading = before
+
+
+def _has_fingerprint(dataset: Any) -> bool:
+    """Trainer makes a new copy of its Hugging Face dataset for each evaluation."""
+    return "_fingerprint" in attributes(dataset)
+
+
+def _covers(known: Draws | None, draws: Draws | None) -> bool:
+    return known is not None and draws is not None and known.covers(draws)
+
+
+def _is_twin(built: Any, used: Any) -> bool:
+    """Whether it is that loader, or the one that a framework made that loader from."""
+    if built is used or built.dataset is not used.dataset:
+        return built is used
+    is_ordinary = type(built.sampler) in (RandomSampler, SequentialSampler)
+    return built.collate_fn is used.collate_fn and is_ordinary and _samples(built) == _samples(used)
+
+
+def _samples(loader: Any) -> int | None:
+    with contextlib.suppress(TypeError):  # a stream
+        return size_of(loader.sampler)
+    return None
+
+
+def _first_that_loads(next_batch: Callable[[], Any], scan: LoaderScan) -> Any:
+    """The pass lists a sample that raises, so the job is spared it."""
+    for _ in range(MOST_FAILED_BATCHES):
+        try:
+            return next_batch()
+        except StopIteration:
+            raise
+        except Exception:
+            scan.has_failing_batch = True
+    return next_batch()
+
+
+def _can_be_cut(batches: Any, scan: LoaderScan, caller: FrameType) -> bool:
+    """A job that calls `next` itself, or whose sampler has no end, may not expect one."""
+    if scan.draws is not None and size_of(torch_compat.loader_sampler(batches)) is None:
+        return False
+    return not (is_user(caller) and _calls_next(caller))
+
+
+def _calls_next(caller: FrameType) -> bool:
+    return "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]

@@ -149,6 +149,24 @@ FOUND = {
         """,
         [[44]],
     ),
+    "a field that is used from a late step": (
+        """
+        rows = [dict(y=y, extra=z) for y, z in zip(labels(400), labels(400, at7=5))]
+        for n, batch in enumerate(DataLoader(rows, 4)):
+            step(batch["extra"] if n > 20 else batch["y"])
+        """,
+        [[7]],
+    ),
+    "a loader that a late step builds": (
+        """
+        def load(): return DataLoader(labels(40, at30=7), 4)
+        def validate(): epoch(load())
+        for n, y in enumerate(DataLoader(labels(400), 4)):
+            step(y)
+            if n == 20: validate()
+        """,
+        [[], [30]],
+    ),
 }
 
 
@@ -159,6 +177,13 @@ def test_the_bad_samples_are_listed(tmp_path, case):
 
 
 LEFT_OUT = {
+    "the data that train.py:26 uses, which only later steps reach": """
+        import _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS = 0.2
+        for n, y in enumerate(DataLoader(labels(40_000), 4)):
+            step(y)
+            if n == 9000: epoch(DataLoader(labels(40), 4))
+        """,
     "whatever the job does later, as it had not ended": """
         while True: epoch(DataLoader(labels(40), 4))
         """,
@@ -206,6 +231,17 @@ def test_what_was_left_out_is_the_first_thing_said(tmp_path, text):
 
 
 CLEAN = {
+    "integers that are only printed, or used in a branch that no step decides": (
+        """
+        import _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS, weighted = 0, True
+        for n, (y, ids) in enumerate(DataLoader(TensorDataset(labels(80), torch.arange(80)), 4)):
+            step(y)
+            if weighted: net(torch.ones(4, 2)).sum(1).mul(ids).sum().backward()
+            if n % 10 == 9: print("at", ids.tolist())
+        """,
+        [80],
+    ),
     "many epochs, with augmentation, a cache and a metric": (
         """
         class Rows(Dataset):
@@ -299,3 +335,14 @@ def test_a_model_on_the_meta_device_does_no_harm(tmp_path):
             F.cross_entropy(torch.zeros(4, 4), y)
     """
     assert scan(tmp_path, source)[0].returncode == 0
+
+
+def test_a_loss_that_only_a_late_step_calls_is_reached(tmp_path):
+    source = """
+        held_out = labels(9, at3=4)
+        for n, y in enumerate(DataLoader(labels(400), 4)):
+            step(y)
+            if n == 20: print(F.cross_entropy(net(torch.ones(9, 2)), held_out.cuda()))
+    """
+    status, report = scanned(tmp_path, source)
+    assert (status, report["pinpoint"]["value"]) == (1, 4)

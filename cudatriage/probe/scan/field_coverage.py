@@ -67,15 +67,18 @@ class Coverage:
     def unchecked_fields(self) -> list[str]:
         return [field_name(kind) for kind in self._fields if kind not in self._read]
 
+    @property
+    def unread_integers(self) -> set[Path]:
+        return {path for path, is_integer in self._fields.items() if is_integer} - self._read
+
     def left_out(self) -> Iterator[str]:
         """Each has a {} for the loader's name."""
         for (path, op), ranges in self._unreplayed.items():
             tested = self._ranges.get(path, set())
             if not all(any(each.lies_within(needed) for each in tested) for needed in ranges):
                 yield f"the check of {_braced(path)} of {{}} by {op}, which cannot be replayed"
-        has_unread = any(is_int and path not in self._read for path, is_int in self._fields.items())
         for op, takes_data in self._through_python.items():
-            if takes_data or has_unread:
+            if takes_data or self.unread_integers:
                 yield f"the values of {{}} that reach {op} through NumPy or Python"
         for path in self.copied - self._ranges.keys():
             yield f"most of {_braced(path)} of {{}}, which the job copies into another dataset"

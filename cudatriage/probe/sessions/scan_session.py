@@ -44,6 +44,7 @@ from ..protocol.scan_results import BadSample
 from ..scan import data_state
 from ..scan.batch_check import described
 from ..scan.draws import Draws, draws_of
+from ..scan.late_code import LateCode, loop_frame
 from ..scan.loader_scan import RECORDINGS, LoaderScan
 from ..scan.real_steps import RealStepPolicy
 from ..scan.slices import without_slice_mode
@@ -58,6 +59,7 @@ NEW_LOADERS = 12  # after so many, a further one is no reason to give the job mo
 MOST_BUILT, MOST_LOOKS = 32, 3  # loaders that are held for a later scan
 MOST_UNUSED_BATCHES = 200  # as in a loop that only adds up a mean
 MOST_FAILED_BATCHES = 100
+LATE_CODE_SECONDS = 10.0  # of further real steps in all, to reach data code that waits for them
 IDLE_EVENTS = 8  # steps or batches, so that a few slow ones do not count as idle
 NOT_USED_YET = "The job had not used this yet, so it was checked as {} is. That may not apply."
 
@@ -72,6 +74,7 @@ class _Pass:
     given: int = 0
     is_over: bool = False
     has_ended: bool = False  # and was not just left
+    waited_at: float | None = None  # when it was last let go on for the sake of late code
 
 
 class ScanSession(Session):
@@ -90,6 +93,7 @@ class ScanSession(Session):
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
         self._failures: set[str] = set()
+        self._late_code, self._late_seconds = LateCode(), 0.0
         self._idle_since, self._idle_events = time.monotonic(), 0
         self._is_over = self._is_winding_up = False
 
@@ -132,6 +136,7 @@ class ScanSession(Session):
             build(loader, *args, **kwargs)
             if not (state.ours or in_loader()):
                 self._built = [*self._built[1 - MOST_BUILT :], loader]
+                self._late_code.note_loader_built(job_stack())
 
         @functools.wraps(begin)
         def noting_begin(batches: Any, loader: Any) -> None:
@@ -213,7 +218,8 @@ class ScanSession(Session):
                     trial.recording = self._follow(this, data, trial)
                     return data
         self._stop_if_idle()
-        if self._has_had_enough(this, is_alone) and _can_be_cut(batches, scan, caller):
+        is_due = self._has_had_enough(this, is_alone) and _can_be_cut(batches, scan, caller)
+        if is_due and not self._waits_for_late_code(this, is_alone):
             scan.was_cut = True
             if not scan.learned:
                 self._scan(scan)
@@ -245,6 +251,30 @@ class ScanSession(Session):
         if this.recordings and this.recordings[-1].trial and not this.recordings[-1].failed:
             return False  # the batch after a trial shows that the job has gone past it
         return bool(this.scan.shown) and not this.scan.new_steps and this.given > 1
+
+    def _waits_for_late_code(self, this: _Pass, is_alone: bool) -> bool:
+        """Whether to let the loop go on. Once there is no time for that, the code is left out."""
+        place, frame = None, loop_frame(job_stack())
+        with self._working(is_pass=False):
+            place = frame and self._late_code.place_in(frame, self._unchecked_names(this, frame))
+        now = time.monotonic()
+        self._late_seconds, this.waited_at = self._late_seconds + now - (this.waited_at or now), now
+        if place and is_alone and self._late_seconds < LATE_CODE_SECONDS:
+            return True
+        if place:
+            self.process.emit(LeftOut(f"the data that {place} uses, which only later steps reach"))
+        return False
+
+    def _unchecked_names(self, this: _Pass, frame: FrameType) -> set[str]:
+        """The loop's variables, and the batch's keys, for integers that no check has read."""
+        unread = this.scan.coverage.unread_integers
+        tensors = ((n, v) for n, v in frame.f_locals.items() if isinstance(v, Tensor))
+        carried = {name: self._recorder.carried_by(tensor) for name, tensor in tensors}
+        kinds = {name: {field_kind(path) for _, path in each} for name, each in carried.items()}
+        keys = {path[-1] for path in unread if path and isinstance(path[-1], str)}
+        return {name for name, held in kinds.items() if held and held <= unread} | set(
+            map(str, keys)
+        )
 
     def _end(self, this: _Pass) -> None:
         """What the job's own loading did to the dataset, such as fill a cache, is no refilling."""
@@ -292,6 +322,7 @@ class ScanSession(Session):
 
     def _checked(self, checked: tuple[Call, list[Requirement]]) -> None:
         call, needs = checked
+        self._late_code.note_reached(job_stack())
         operand, files = next(iter(call.args), None), list(self._history.mapped_files.values())
         for need in needs if torch_compat.backward_pass_id() == -1 else ():
             self._recorder.add_check(call.name, need, operand)

@@ -12,7 +12,7 @@ from cudatriage.diagnosis import signature_files
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.outcome import attempt_row
-from cudatriage.diagnosis.from_runs.run_report import judge, summarize
+from cudatriage.diagnosis.from_runs.run_report import Judgement, judge, summarize
 from cudatriage.diagnosis.from_runs.scan_report import with_scan
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
@@ -21,7 +21,7 @@ from cudatriage.probe.protocol import debug_log
 from cudatriage.probe.protocol.settings import Conditions
 from cudatriage.report import Report
 from cudatriage.runner.attempt_files import touched_files
-from cudatriage.runner.command import rerun_line
+from cudatriage.runner.command import own_resume_option, rerun_line
 from cudatriage.runner.folder import OWN_NAMES, RunFolder
 from cudatriage.runner.job_starts import JobStart, job_starts, mark_running
 from cudatriage.runner.record_reader import Records, reasons_unprobed
@@ -41,6 +41,15 @@ def save_report(report: Report, folder: Path) -> Report:
         warning = f"The report could not be saved in the run folder: {error.strerror}."
         return dataclasses.replace(report, warnings=(*report.warnings, warning), run_dir=None)
     return report
+
+
+def report_of(judgement: Judgement, command: tuple[str, ...], database: Database) -> Report:
+    """Put together the report of some attempts, just made or read back from their records."""
+    rerun_with, first = rerun_line(command), judgement.attempts[0]
+    report = summarize(judgement, rerun_with)
+    if first.conditions.mode == "scan":
+        report = with_scan(report, first, database, rerun_with, own_resume_option(command))
+    return dataclasses.replace(report, command=command)
 
 
 def read_run_folder(path: Path, database: Database | None = None) -> Report:
@@ -66,9 +75,7 @@ def read_run_folder(path: Path, database: Database | None = None) -> Report:
     logs = _logs(folder, chosen, alone=whole and len(everyone) < 2)
     attempts = _attempts(folder, chosen, logs, database)
     command = _command(attempts[0])
-    report = summarize(judge(attempts, database), rerun_line(command))
-    if attempts[0].conditions.mode == "scan":
-        report = with_scan(report, attempts[0], database, rerun_line(command))
+    report = report_of(judge(attempts, database), command, database)
     notes, warnings = damage + records.notes(), reasons_unprobed(folder.records)
     if chosen is not None and len(everyone) > 1:
         warnings.append(_which_start(chosen, everyone))
@@ -76,7 +83,6 @@ def read_run_folder(path: Path, database: Database | None = None) -> Report:
     report = dataclasses.replace(
         report,
         inputs=(str(path),),
-        command=command,
         notes=(*report.notes, *notes),
         warnings=(*report.warnings, *warnings),
     )

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cudatriage.api.attempt_output import quote_source_lines, with_output
-from cudatriage.api.read_folder import save_report
+from cudatriage.api.read_folder import report_of, save_report
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.original_log import compared, lateness, not_resumed
-from cudatriage.diagnosis.from_runs.run_report import UNUSABLE_WEIGHTS, Judgement, judge, summarize
-from cudatriage.diagnosis.from_runs.scan_report import scan_status, with_scan
+from cudatriage.diagnosis.from_runs.run_report import UNUSABLE_WEIGHTS, Judgement, judge
+from cudatriage.diagnosis.from_runs.scan_report import scan_status
 from cudatriage.facts.run_facts import AttemptResult, Ending
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.report import NextStep, Report
@@ -145,10 +145,7 @@ def _report(
     troubles: list[str],
 ) -> Report:
     rerun_with = rerun_line(request.command)
-    report = summarize(judgement, rerun_with)
-    if request.settings.mode == "scan":
-        option = own_resume_option(request.command)
-        report = with_scan(report, judgement.attempts[0], request.database, rerun_with, option)
+    report = report_of(judgement, request.command, request.database)
     if request.settings.resume and not any(p.resumed for p in judgement.attempts[0].processes):
         troubles = [*troubles, not_resumed(own_resume_option(request.command))]
     if request.original is not None:
@@ -169,7 +166,6 @@ def _report(
             report = dataclasses.replace(report, notes=(f"{text} Run: {command}", *report.notes))
     return dataclasses.replace(
         report,
-        command=request.command,
         run_dir=str(folder.path) if folder.path.is_dir() else None,
         warnings=(*report.warnings, *troubles),
     )
@@ -209,6 +205,5 @@ def join(command: tuple[str, ...], outer: Settings, database: Database) -> tuple
     processes = tuple(process for process in records.processes if process.started >= began)
     ending = Ending(exit_status(job.returncode), round(time.time() - began, 2))
     result = with_output(AttemptResult(processes, outer.conditions, ending), [], database)
-    judgement = judge([result], database)
-    report = summarize(judgement, rerun_line(command))
-    return dataclasses.replace(report, command=command), ending.status or int(bool(report.events))
+    report = report_of(judge([result], database), command, database)
+    return report, ending.status or int(bool(report.events))

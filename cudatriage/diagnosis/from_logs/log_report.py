@@ -11,7 +11,7 @@ from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_logs.failures import MAX_FAILURES, Failure, find_failures
 from cudatriage.diagnosis.from_logs.job_kind import failing_test, is_served, script_of
-from cudatriage.diagnosis.from_logs.late_crash import quicker_step
+from cudatriage.diagnosis.from_logs.late_crash import LATE_STEP, quicker_step
 from cudatriage.diagnosis.from_logs.log_events import build_event, build_ranks
 from cudatriage.diagnosis.from_logs.traceback_trust import choose_stack, describe, is_ordinary
 from cudatriage.diagnosis.from_logs.trends import Trend, trends
@@ -20,7 +20,6 @@ from cudatriage.probe.protocol.versions import OLDEST_CHECKED_TORCH, OLDEST_PYTH
 from cudatriage.report import Cause, Event, NextStep, Rank, Report, Traceback
 
 MAX_WARNINGS = 20
-_LATE_STEP = 2000
 CAPTURE = "set -o pipefail; python -u train.py 2>&1 | cudatriage --tee"
 _RANKS_NAMED = 4
 _RUN = ("cudatriage", "run", "--")
@@ -103,7 +102,7 @@ def _cause_facts(
         facts.peer_raised = f"{who}{peer_error.exception}"
     epoch, step, line = progress or (None, None, None)
     # Some trainers count epochs from 0 and some from 1, so only epoch 2 proves a full pass.
-    if (epoch or 0) >= 2 or (step or 0) >= _LATE_STEP:
+    if (epoch or 0) >= 2 or (step or 0) >= LATE_STEP:
         facts.late = line
     elif step is not None and step <= 1:
         facts.first_steps = line

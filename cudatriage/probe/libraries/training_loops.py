@@ -11,10 +11,8 @@ from ..protocol.debug_log import tolerated
 def build_eval_loaders(job: JobObjects) -> list[Any]:
     """Trainer builds them only when an evaluation is due, which a scan may never reach."""
     loaders = []
-    for trainer in job.instances("Trainer"):
-        with tolerated(
-            "build a trainer's evaluation loader"
-        ):  # it has no such data, or is Lightning's
+    for trainer in (each for each in job.instances("Trainer") if hasattr(each, "eval_dataset")):
+        with tolerated("build a trainer's evaluation loader"):
             is_due = trainer.args.eval_strategy != "no"
             sets = trainer.eval_dataset if is_due else {}
             for name in sets if isinstance(sets, dict) else [None]:

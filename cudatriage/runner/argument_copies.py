@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudatriage.facts.run_facts import Process
-from cudatriage.probe.protocol.records import Caution, record_line
+from cudatriage.probe.protocol.records import RECORD_TYPES, Caution, Finding, record_line
 from cudatriage.probe.protocol.settings import COPIES_SOCKET
 from cudatriage.runner.probe_calls import answers_in, call_probe
 from cudatriage.runner.record_reader import Records
@@ -60,21 +60,30 @@ class ArgumentCopies:
         """Add what each aborted process's copies show to its records."""
         self.receive()
         self.free_finished(records.processes)
+        is_explained = any(process.finding for process in records.processes)
         died = {
             self._copies[process.identity.pid].descriptor: process
             for process in records.processes
-            if process.identity.pid in self._copies
-            and not process.finding
-            and (has_asserted or process.crash_dump)
+            if process.identity.pid in self._copies and (has_asserted or process.crash_dump)
         }
-        held = [each for each in self._copies.values() if each.descriptor in died]
-        answers = dict(_read(held) if held else ())
-        for descriptor, process in died.items():
-            records.add(process, answers.get(descriptor, [record_line(Caution(UNREAD)).decode()]))
+        if died and not is_explained:
+            self._add_records(records, died)
         for pid in list(self._copies):
             self._free(pid)
         if self._socket is not None:
             self._socket.close()
+
+    def _add_records(self, records: Records, died: dict[int, Process]) -> None:
+        """Where one rank holds the bad value, nothing is said of those that only went with it."""
+        answers = dict(_read([each for each in self._copies.values() if each.descriptor in died]))
+        guilty = [key for key, lines in answers.items() if any(map(_is_finding, lines))]
+        unread = [record_line(Caution(UNREAD)).decode()]
+        for descriptor in guilty or died:
+            records.add(died[descriptor], answers.get(descriptor, unread))
+
+
+def _is_finding(line: str) -> bool:
+    return RECORD_TYPES[json.loads(line)["kind"]] is Finding
 
 
 def _read(held: list[_Held]) -> Iterator[tuple[int, list[str]]]:

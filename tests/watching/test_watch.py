@@ -386,3 +386,20 @@ def test_the_made_up_gpu_runs_the_default_compiler(tmp_path):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
     done, _ = watch(tmp_path, source, "--device", "cpu", env=cache)
     assert (done.returncode, done.stdout) == (0, "[1.0, 1.0]\n"), done.stderr
+
+
+@pytest.mark.slow
+def test_of_two_aborted_ranks_only_the_guilty_one_is_told_of(tmp_path):
+    source = """
+        import os, time
+        rank, table = int(os.environ["RANK"]), torch.eye(4).to("sim")
+        F.embedding(torch.tensor([1, 1 + 6 * rank]).to("sim"), table)
+        open(f"ready-{rank}", "w").close()
+        while not os.path.exists(f"ready-{1 - rank}"): time.sleep(0.05)
+        torch.sim.start_collective()
+        time.sleep(30)
+    """
+    ranks = ("torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    _, report = watch(tmp_path, source, command=ranks, env={**SIMULATOR, **LOOPBACK})
+    assert (report["pinpoint"]["rank"], report["pinpoint"]["value"]) == (1, 7)
+    assert (report["ranks"][0]["rank"], report["warnings"]) == (1, [])

@@ -125,9 +125,8 @@ class Investigation:
 
     def survey_dataset(self) -> None:
         def read() -> None:
-            with tolerated(
-                "read the whole dataset"
-            ):  # the job's code, run outside the job's loader
+            # This runs the job's code outside the job's loader.
+            with tolerated("read the whole dataset"):
                 if self._batch is not None and self._need.limit:
                     self.facts = survey(self.facts, self._pinpoint, self._batch, self._need.rejects)
 

@@ -32,7 +32,6 @@ _ADAPTERS = (
 def add_settings(settings: JobSettings, job: JobObjects, need: Requirement) -> None:
     add_own_settings(settings, job, need)
     for adapter in _ADAPTERS:
-        with tolerated(
-            "read a library's settings"
-        ):  # a library's insides change, and cost only its facts
+        # A library's insides change, and cost only its facts.
+        with tolerated("read a library's settings"):
             adapter.add_settings(settings, job, need)

@@ -40,9 +40,8 @@ def start() -> None:
 def _lead_path(variables: Any) -> None:
     """Before a child starts: a wrapper written in Python may have overwritten PYTHONPATH."""
     variables = os.environ if variables is None else variables
-    with tolerated(
-        "put the probe on a child's PYTHONPATH"
-    ):  # such as a mapping that is read-only, or not ours
+    # The mapping may be read-only, or of the job's own class.
+    with tolerated("put the probe on a child's PYTHONPATH"):
         startup, path = variables.get(STARTUP_VARIABLE), variables.get("PYTHONPATH", "")
         if startup and path.split(os.pathsep)[0] != startup:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))

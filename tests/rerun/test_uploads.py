@@ -51,36 +51,53 @@ def test_a_job_whose_results_are_not_to_be_used_cannot_start_an_upload(tmp_path,
     assert any("an upload cannot be undone" in text for text in report["warnings"])
 
 
-def test_s3_is_read_and_never_written(tmp_path):
+def run_against_s3(tmp_path, source, *options):
+    """Gives the finished process, its report, and the requests that a stand-in for S3 had."""
     requests = []
 
     class Store(http.server.BaseHTTPRequestHandler):
         def answer(self):
             requests.append(self.command)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = b"data" if self.command == "GET" else b""
             self.send_response(200)
-            self.send_header("Content-Length", "4")
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(b"data")
+            self.wfile.write(body)
 
         do_GET = do_PUT = do_POST = do_DELETE = answer
 
-    source = """
+    client = """
         import io, os, boto3, torch
         s3 = boto3.client(
             "s3", "us-east-1", endpoint_url=os.environ["STORE"],
             aws_access_key_id="a", aws_secret_access_key="b",
-        )
+        )"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables = {"STORE": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        variables["AWS_EC2_METADATA_DISABLED"] = "true"
+        done, report = run_script(tmp_path, client + source, *options, env=variables)
+        server.shutdown()
+    return done, report, requests
+
+
+def test_s3_is_read_and_never_written(tmp_path):
+    source = """
         print(s3.get_object(Bucket="lab", Key="rows")["Body"].read())
         s3.upload_fileobj(io.BytesIO(bytes(20 << 20)), "lab", "model.pt")
         s3.put_object(Bucket="lab", Key="scores", Body=b"1")
         s3.delete_object(Bucket="lab", Key="old.pt")
         print("done")
     """
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        variables = {"STORE": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
-        variables["AWS_EC2_METADATA_DISABLED"] = "true"
-        done, report = run_script(tmp_path, source, "--keep-going", env=variables)
-        server.shutdown()
+    done, report, requests = run_against_s3(tmp_path, source, "--keep-going")
     assert (done.stdout, requests) == ("b'data'\ndone\n", ["GET"])
     assert "Writes to S3 were skipped." in report["attempts"][0]["changes"]
+
+
+def test_a_first_attempt_that_finishes_has_saved_its_results_there(tmp_path):
+    source = """
+        s3.put_object(Bucket="lab", Key="scores", Body=b"1")
+    """
+    done, _, requests = run_against_s3(tmp_path, source)
+    assert (done.returncode, requests) == (0, ["PUT"])

@@ -44,7 +44,8 @@ class _Receipt(str):
         return str(self)
 
 
-def switch_off(recorder: Recorder) -> None:
+def switch_off(recorder: Recorder, *, stores_too: bool) -> None:
+    """An object store may be the job's only disk, so it stays on where the results may be kept."""
     os.environ.update(NO_UPLOADS)
 
     def note_change(text: str) -> None:
@@ -57,12 +58,13 @@ def switch_off(recorder: Recorder) -> None:
     for name, how in (
         ("wandb", _disable_wandb),
         ("comet_ml", _disable_comet),
-        ("botocore.handlers", _mute_s3),
         ("huggingface_hub.hf_api", _mute_hub),
     ):
         after_import(name, functools.partial(mute, how, note_change))
-    for name, methods in STORE_WRITES.items():
-        after_import(name, functools.partial(mute, _refuse, methods.split()))
+    if stores_too:
+        after_import("botocore.handlers", functools.partial(mute, _mute_s3, note_change))
+        for name, methods in STORE_WRITES.items():
+            after_import(name, functools.partial(mute, _refuse, methods.split()))
 
 
 def _disable_wandb(note_change: Callable[[str], None], wandb: Any) -> None:

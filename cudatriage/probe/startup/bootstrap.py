@@ -75,7 +75,7 @@ class _Hooks:
         for module, pin in seeds.PINS.items() if self._settings.seed is not None else ():
             self._after(module, "a pinned seed", functools.partial(pin, self._settings))
         if self._settings.disposable:  # the script that uploads may never import torch
-            uploads.switch_off(self._recorder)
+            uploads.switch_off(self._recorder, stores_too=True)
         files = self._files
         if HAS_AUDIT_EVENTS:
             self._listen()

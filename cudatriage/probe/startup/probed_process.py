@@ -84,7 +84,7 @@ class ProbedProcess:
         self._pick_device()
         atexit.register(self._exiting)
         if self.on_cpu and not (settings.disposable or self._settings.is_hands_off):
-            uploads.switch_off(recorder)
+            uploads.switch_off(recorder, stores_too=False)
         if self._files and not settings.supervised:
             with recorder.surviving("undoing its writes"):
                 self._undo_if_last(self._files)

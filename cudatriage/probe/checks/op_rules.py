@@ -236,10 +236,11 @@ def _grouped_mm(a: Any) -> Requirements:
         # The offsets split the 2-D operand, or the shared dimension where both are 2-D.
         end = a.self.size(0) if a.mat2.dim() == 3 else a.mat2.size(1 if a.self.dim() == 3 else 0)
         yield _offsets("offs", a.offs, end)
-        step = _group_alignment(a.self, a.mat2) if _runs_cutlass(a.self) else _scale_block(a)
+        is_cutlass = _runs_cutlass(a.self)
+        step = _group_alignment(a.self, a.mat2) if is_cutlass else _scale_block(a)
         if step > 1:
             bad = a.offs % step != 0
-            if _runs_cutlass(a.self):
+            if is_cutlass:
                 bad[-1:].zero_()  # no group starts at the last offset
             yield Requirement("offs", a.offs, bad, f"multiples of {step}", "size-mismatch")
 

@@ -75,7 +75,7 @@ class _Switch:
 
 switch = _Switch()  # while it is off, a call goes straight on to its kernel
 
-_libraries: dict[str, Any] = {}  # a kernel lasts as long as its library
+_libraries: dict[str, torch.library.Library] = {}  # a kernel lasts as long as its library
 
 
 def overloads(name: str) -> list[Op]:
@@ -114,9 +114,7 @@ def map_arguments(
 
 def intercept(op: Op, interceptor: Interceptor) -> None:
     """From now on, have `interceptor` check each call of `op`."""
-    if op.namespace not in _libraries:
-        _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-    register = functools.partial(_libraries[op.namespace].impl, op)
+    register = functools.partial(_library(op.namespace).impl, op)
     if _has_kernel(op, "CompositeImplicitAutograd"):
         # Such an op falls apart at the autograd key, and the user's shapes are lost with it.
         decompose = functools.partial(torch_compat.call_at_key(op), _Key.CompositeImplicitAutograd)
@@ -143,12 +141,17 @@ def keep_results_under_modes() -> None:
 
     `svdvals` then works out the vectors too, in case a gradient is wanted, and rounds differently.
     """
-    library = _libraries.setdefault("aten", torch.library.Library("aten", "IMPL"))
     for op in (op for name in _MIND_A_MODE for op in overloads(f"aten::{name}.default")):
         decompose = functools.partial(torch_compat.call_at_key(op), _Key.CompositeImplicitAutograd)
         kernel = functools.partial(_unseen, decompose)
         for backend in _BACKENDS if _has_kernel(op, "CompositeImplicitAutograd") else ():
-            library.impl(op, kernel, f"Autograd{backend}")
+            _library(op.namespace).impl(op, kernel, f"Autograd{backend}")
+
+
+def _library(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
 
 
 def _unseen(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ from .hooks.file_reads import hook_memmaps
 from .hooks.loaders import hook_loaders
 from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
-from .libraries.dispatched_batches import follow_dispatched_batches
+from .libraries.adapters import ask
 from .sessions.session import Session, Update
 from .thread_state import in_loader, state
 
@@ -132,7 +132,8 @@ class Installation:
                 events.backward_starting.subscribe(functools.partial(self._observe, self._add_loss))
                 events.batch_delivered.subscribe(functools.partial(self._observe, self._add_batch))
                 events.file_mapped.subscribe(lambda file: self.history.add_mapped_file(file))
-                follow_dispatched_batches(functools.partial(self._observe, self._add_sent_batch))
+                on_batch = functools.partial(self._observe, self._add_sent_batch)
+                ask(lambda each: each.install(on_batch))
                 hook_memmaps()
                 hook_steps()
                 hook_loaders()

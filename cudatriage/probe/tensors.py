@@ -116,7 +116,8 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     most = 256
     if isinstance(value, (list, tuple)):
         return list(zip(range(most), value))
-    if hasattr(type(value), "edge_stores"):  # a PyG graph, which is callable
+    # A batch class, such as a graph, which moves to a device and is indexed by name.
+    if all(hasattr(type(value), name) for name in ("to_dict", "to", "__getitem__")):
         value = value.to_dict()
     if not isinstance(value, Mapping):
         opaque = callable(value) or isinstance(value, type(math))

@@ -121,24 +121,6 @@ def describe(frame: FrameType) -> Frame:
     return Frame(file, line, frame.f_code.co_name, source_line(file, line), is_user(frame))
 
 
-def framework_step(stack: LiveFrames) -> int | None:
-    """The count that Trainer, Lightning or the user's own `global_step` keeps across a resume."""
-    for frame in stack:
-        owner = frame.f_locals.get("self")
-        packages = {kind.__module__.partition(".")[0] for kind in type(owner).__mro__}
-        step = None
-        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
-            if "transformers" in packages:
-                step = getattr(getattr(owner, "state", None), "global_step", None)
-            elif packages & {"lightning", "pytorch_lightning"}:
-                step = getattr(owner, "global_step", None)
-        if step is None and is_user(frame):
-            step = frame.f_locals.get("global_step")
-        if type(step) is int:
-            return step
-    return None
-
-
 def in_dataset_code(stack: LiveFrames) -> bool:
     return any(
         frame.f_code.co_name in _DATASET_METHODS

@@ -12,17 +12,17 @@ from typing import Any, Literal
 from ..context.job_objects import attributes
 from ..explain import batch_layout
 from ..explain.matching import Arrival
+from ..libraries.adapter import Read
+from ..libraries.adapters import ONLY_MOVE_VALUES
 from .contents import Wanted
 from .datasets import unwrap
-from .read_log import Read
 from .statement_log import StatementLog
 from .statement_walk import Trail, walk_back
 
 MOST_FETCHES = 40
 MOST_SECONDS = 5.0
 LIKE_ENOUGH = 0.1  # below this, it is another part of the sample that happens to hold the value
-# Their code only moves values, and PyG's collate renumbers nodes on purpose.
-_NOT_FOLLOWED = {"torch", "builtins", "functools", "datasets", "torch_geometric"}
+_NOT_FOLLOWED = {"torch", "builtins", "functools", *ONLY_MOVE_VALUES}
 
 
 @dataclass

@@ -10,9 +10,10 @@ import os
 import re
 from typing import Any
 
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-from ..context.job_objects import JobObjects
+from ..context.job_objects import JobObjects, attributes
+from ..libraries.adapters import ask
 from ..protocol.pinpoint import Dataset, Pinpoint
 from ..protocol.records import Measurements
 
@@ -60,6 +61,19 @@ def _class_names(dataset: Any) -> list[str]:
     lists = (each.get(key) for each in holders for key in ("classes", "class_to_idx"))
     names = next((each for each in lists if isinstance(each, (list, tuple, dict))), ())
     return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def loader_name(dataset: Any, job: JobObjects, loader: Any = None) -> str | None:
+    """What the job calls this dataset's loader. Where two share it, `loader` decides."""
+
+    def loads(value: Any) -> bool:
+        inner = value if isinstance(value, DataLoader) else attributes(value).get("loader")
+        if not isinstance(inner, DataLoader) or inner.dataset is not dataset:
+            return False
+        return loader is None or inner.batch_sampler is loader.batch_sampler
+
+    names = (name for name, value in job.variables.items() if loads(value))
+    return ask(lambda each: each.loader_name(job)) or next(names, None) or job.name_of(dataset)
 
 
 def size_of(dataset: Any) -> int | None:

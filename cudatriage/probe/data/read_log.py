@@ -10,23 +10,20 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..context.job_objects import is_a
 from ..context.stack import package_of
 from ..hooks.events import file_opened
 from ..hooks.file_reads import hook_opens
+from ..libraries.adapter import Read
+from ..libraries.table_libraries import NATIVE_READERS, TABLE_READERS
 from ..protocol.code_owner import is_installed
 from ..protocol.debug_log import tolerated
+from ..replacing import Function, replace_function
 
 _NO_DATA = re.compile(r"^/(?:proc|sys|dev|etc|usr/(?:lib|share))/|\.(?:pyc?|pyc\.\d+|so|lock)$")
 # Such functions open their file in native code, which Python does not hear of.
 _READS_A_PATH = re.compile(r"(?i)(?:im)?read|load|decode_")
-
-
-class Read(NamedTuple):
-    file: str | None
-    entry: str | None = None  # where in it, or in a table in memory
 
 
 class _Recording(threading.local):
@@ -39,8 +36,9 @@ _recording = _Recording()
 @contextlib.contextmanager
 def recording_reads() -> Iterator[list[Read]]:
     _listen()
-    if "cv2" in sys.modules:
-        _cover_imread()
+    for module, name, parameter in NATIVE_READERS:
+        if module in sys.modules:
+            _cover(module, name, parameter)
     outer, profiler = _recording.reads, sys.getprofile()
     _recording.reads = reads = list[Read]()
     sys.setprofile(_on_call)
@@ -68,16 +66,12 @@ def _listen() -> None:
 
 
 @functools.cache
-def _cover_imread() -> None:
-    cv2: Any = sys.modules["cv2"]
-    imread = cv2.imread
+def _cover(module: str, name: str, parameter: str) -> None:
+    def record_and_read(read: Function, *args: Any, **kwargs: Any) -> Any:
+        _add_file(args[0] if args else kwargs.get(parameter))
+        return read(*args, **kwargs)
 
-    @functools.wraps(imread)
-    def record_and_read(*args: Any, **kwargs: Any) -> Any:
-        _add_file(args[0] if args else kwargs.get("filename"))
-        return imread(*args, **kwargs)
-
-    cv2.imread = record_and_read
+    replace_function(sys.modules[module], name, record_and_read)
 
 
 def _add_file(path: Any) -> None:
@@ -93,55 +87,6 @@ def _on_call(frame: FrameType, event: str, argument: Any) -> None:
         if _READS_A_PATH.match(code.co_name) and is_installed(code.co_filename):
             for name in code.co_varnames[: min(2, code.co_argcount)]:
                 _add_file(frame.f_locals[name])
-        table = _TABLES.get((package, code.co_name))
+        table = TABLE_READERS.get((package, code.co_name))
         if table and frame.f_back and package_of(frame.f_back) != package:
             _recording.reads += filter(None, [table(frame.f_locals)])
-
-
-def _spelled(key: Any) -> str:
-    if isinstance(key, tuple):
-        return ", ".join(map(_spelled, key))
-    if isinstance(key, slice):
-        return f"{key.start or ''}:{key.stop or ''}"
-    return str(key.__index__()) if hasattr(key, "__index__") else repr(key)
-
-
-def _h5py(names: dict[str, Any]) -> Read | None:
-    table = names["self"]
-    if not is_a(table, "Dataset"):
-        return None
-    return Read(table.file.filename, f"{table.name}[{_spelled(names['args'])}]")
-
-
-def _memmap(names: dict[str, Any]) -> Read | None:
-    array = names["self"]
-    if not is_a(array, "memmap") or not is_a(array.base, "mmap"):  # a part has offsets of its own
-        return None
-    return Read(os.fspath(array.filename), f"elements [{_spelled(names['index'])}]")
-
-
-def _pandas(names: dict[str, Any]) -> Read | None:
-    indexer, key = names["self"], names["key"]
-    key = key[0] if isinstance(key, tuple) else key
-    if not hasattr(key, "__index__"):  # a column's name, a slice or a mask
-        return None
-    key = key.__index__()
-    if is_a(indexer, "_iLocIndexer", "_iAtIndexer"):
-        key = indexer.obj.index[key]
-    elif is_a(indexer, "DataFrame"):  # a column
-        return None
-    return Read(None, f"DataFrame row {_spelled(key)}")
-
-
-def _coco(names: dict[str, Any]) -> Read:
-    ids = names["imgIds"]
-    (image,) = ids if isinstance(ids, (list, tuple)) else [ids]
-    return Read(None, f"COCO annotations of image id {image}")
-
-
-_TABLES = {
-    ("h5py", "__getitem__"): _h5py,
-    ("numpy", "__getitem__"): _memmap,
-    ("pandas", "__getitem__"): _pandas,
-    ("pycocotools", "getAnnIds"): _coco,
-}

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from ..context.job_objects import is_a
 from ..context.stack import walk
 from ..history.batches import Batch
+from ..libraries.adapter import Read
+from ..libraries.adapters import ask
 from ..protocol.pinpoint import SampleSource
 from ..thread_state import in_loader
 from .datasets import unwrap
 from .fetcher import CannotFetch, fetch
 from .listed_files import listed_files
-from .read_log import Read, files_in, is_data_file, recording_reads
+from .read_log import files_in, is_data_file, recording_reads
 from .statement_walk import Trail
 
 MOST_FILES = 8
@@ -113,15 +114,12 @@ def source_of(
     )
     entries = [read.entry for read in (*trail.reads, *reads) if read.entry]
     tables = _tables.get(id(inner), [])
-    if is_a(inner, "DatasetInfoMixin"):  # a Hugging Face dataset
-        ids = id_columns(inner.with_format(None)[row])
-    else:
-        ids = id_columns(inner[row]) if isinstance(inner, list) else {}
+    stored = inner[row] if isinstance(inner, list) else ask(lambda each: each.plain_row(inner, row))
     return SampleSource(
         files=tuple(dict.fromkeys(file for _, file in named))[:MOST_FILES],
         file_holds_value=(trail.read_as_it_is and len(leading) == 1) or None,
         entries=tuple(filter(None, [entries[0] if entries else trail.entry])),
-        ids=ids,
+        ids=id_columns(stored),
         loaded_from=tuple(tables) if len(tables) <= MOST_TABLES else (),
     )
 

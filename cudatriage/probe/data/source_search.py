@@ -15,7 +15,8 @@ from ..explain import batch_layout
 from ..explain.value_path import ValuePath
 from ..history.batches import Batch
 from ..hooks.events import MappedFile
-from ..libraries import pyg_graphs, transformers_text, ultralytics_labels
+from ..libraries import transformers_text
+from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Pinpoint, SampleSource
 from ..protocol.records import Measurements
@@ -24,7 +25,6 @@ from . import datasets, row_search, sample_reads, stored_arrays
 from .contents import Wanted
 from .data_origin import DataOrigin, data_origin
 from .fetcher import CannotFetch
-from .loader_names import loader_name
 from .long_sample import too_long
 
 MOST_ENTRIES = 3
@@ -93,12 +93,13 @@ class SourceSearch:
         self._add(added_by=made.added_by)
         self.facts.stored = made.trail.read_as_it_is and not (batch and batch.is_stream)
         if batch is not None and index is None and self.pinpoint.arrived_bad:
-            self.source = ultralytics_labels.with_label_file(
-                self.source, batch.dataset, self.pinpoint
-            )
+            self._ask_for_source(batch)
         if batch is None or index is None or batch.is_stream:
             return
-        pyg_graphs.add_bad_edge(self.facts, batch.sample(index))
+        sample = batch.sample(index)
+        if (check := ask(lambda each: each.sample_check(sample))) and check.need.bad.any():
+            own = check.need
+            self.facts.graph_nodes, self.facts.graph_node = own.limit, int(own.tensor[own.bad][0])
         if made.reads is None and not (self.facts.graph_nodes or self._comes_again(batch, index)):
             return
         if made.reads is None:
@@ -106,7 +107,11 @@ class SourceSearch:
         else:
             source = sample_reads.source_of(batch.dataset, index, family, made.reads, made.trail)
         self.source = dataclasses.replace(source, added_by=made.added_by, is_random=made.is_random)
-        self.source = ultralytics_labels.with_label_file(self.source, batch.dataset, self.pinpoint)
+        self._ask_for_source(batch)
+
+    def _ask_for_source(self, batch: Batch) -> None:
+        better = ask(lambda each: each.source(self.source, batch.dataset, self.pinpoint))
+        self.source = better or self.source
 
     def _comes_again(self, batch: Batch, index: int) -> bool:
         """A dataset that ignores its index now gives another sample, whose file is innocent."""
@@ -178,7 +183,7 @@ class SourceSearch:
 
     def _loader(self) -> None:
         if self.batch is not None and self.batch.dataset is not None:
-            self._add(loader=loader_name(self.batch.dataset, self.job))
+            self._add(loader=datasets.loader_name(self.batch.dataset, self.job))
 
 
 def _each_alone(*stages: Callable[[], None]) -> None:

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from ..context.job_objects import is_a
 from ..context.stack import is_user, package_of
+from ..libraries.adapter import Read
 from .contents import snapshot
-from .read_log import Read, recording_reads
+from .read_log import recording_reads
 
 MOST_STATEMENTS = 4000  # in one outermost call
 MOST_NESTED_STATEMENTS = 200  # in one call inside it, such as a loop over every landmark

@@ -25,11 +25,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..context.stack import source_line
+from ..libraries.adapter import Read
 from ..protocol.pinpoint import Frame, Link
 from ..tensors import number
 from . import syntax
 from .contents import Wanted, arrays_in, snapshot
-from .read_log import Read, files_in, recording_reads
+from .read_log import files_in, recording_reads
 from .statement_log import LoggedCall, Statement, names_in
 
 LONGEST_WALK = 200

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,12 +23,12 @@ from ..context.names import (
 from ..context.stack import (
     LiveFrames,
     describe,
-    framework_step,
     is_compiled,
     is_user,
     library_frame,
     package_of,
 )
+from ..libraries.adapters import ask
 from ..tensors import FINITE, worst
 from ..thread_state import run_apart
 from .lookup import JobHistory
@@ -59,7 +60,7 @@ def read_call_site(
         site.objects = JobObjects.of(stack, modules)
         if inner := library_frame(stack):
             site.library_frame, site.library = describe(inner), package_of(inner)
-        site.global_step = framework_step(stack)
+        site.global_step = _global_step(stack)
         site.module_classes = tuple(type(each).__name__ for each in modules)
         site.indexes_table = isinstance(operand, Tensor) and keeps(modules, operand)
         if user_frame is not None:
@@ -77,3 +78,14 @@ def read_call_site(
         run_apart(read_context, "find the context", note)
         run_apart(read_batch, "find the batch", note)
     return site
+
+
+def _global_step(stack: LiveFrames) -> int | None:
+    """The count that a trainer, or the user's own `global_step`, keeps across a resume."""
+    for frame in stack:
+        step = ask(operator.methodcaller("global_step", frame.f_locals.get("self")))
+        if step is None and is_user(frame):
+            step = frame.f_locals.get("global_step")
+        if type(step) is int:
+            return step
+    return None

@@ -11,13 +11,14 @@ from typing import Any, cast
 from ..capsule.store import save_capsule
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite, Violation
+from ..context.settings_in_use import add_own_settings
 from ..data import datasets
 from ..data.held import LoaderParts
 from ..data.source_search import SourceSearch
 from ..data.survey import survey
 from ..history.batches import Batch, as_numbers
 from ..hooks.events import Epoch
-from ..libraries.adapters import add_settings
+from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Family, Pinpoint
 from ..protocol.rank import rank_and_world_size
@@ -189,7 +190,8 @@ class Investigation:
             self._trace_from = None
 
     def _settings(self) -> None:
-        add_settings(self.facts, self._site.objects, self._need)
+        add_own_settings(self.facts, self._site.objects, self._need)
+        ask(lambda each: each.add_settings(self.facts, self._site.objects, self._need))
 
     def _source(self) -> None:
         files = list(self._history.mapped_files.values())[::-1]

@@ -1,4 +1,4 @@
-"""One small adapter a library, which reads facts from the job's live objects.
+"""All that names a library. `adapter.py` says what can be asked, and `adapters.py` asks it.
 
 An adapter knows a library by the names of its classes, so it imports nothing.
 """

@@ -1,37 +1,47 @@
-"""Asks each adapter for the settings that advice can name."""
+"""Puts a question to each library's adapter."""
 
 from __future__ import annotations
 
-from ..checks.requirement import Requirement
-from ..context.job_objects import JobObjects
-from ..context.settings_in_use import add_own_settings
-from ..protocol.debug_log import tolerated
-from ..protocol.records import JobSettings
-from . import (
-    peft_models,
-    segmentation_losses,
-    sentence_models,
-    transformers_models,
-    trl_trainers,
-    ultralytics_labels,
-    vision_models,
-)
+from collections.abc import Callable
+from typing import TypeVar
 
-# A later one knows better: sentence-transformers wraps transformers, for example.
+from ..protocol import debug_log
+from .adapter import Adapter
+from .hugging_face import Accelerate, Datasets, Peft, SentenceTransformers, Transformers, Trl
+from .lightning_trainer import Lightning
+from .pyg_graphs import Geometric
+from .table_libraries import Tables
+from .vision_libraries import SegmentationLosses, Ultralytics, VisionModels
+
+T = TypeVar("T")
+
+# A later one may overwrite an earlier one's settings: sentence-transformers wraps transformers.
 _ADAPTERS = (
-    transformers_models,
-    peft_models,
-    trl_trainers,
-    sentence_models,
-    vision_models,
-    ultralytics_labels,
-    segmentation_losses,
+    Transformers(),
+    Peft(),
+    Trl(),
+    SentenceTransformers(),
+    Accelerate(),
+    Datasets(),
+    Lightning(),
+    VisionModels(),
+    Ultralytics(),
+    SegmentationLosses(),
+    Geometric(),
+    Tables(),
 )
+# Packages whose code only moves values about. PyG's collate renumbers nodes on purpose.
+ONLY_MOVE_VALUES = frozenset({"datasets", "torch_geometric"})
+# Packages whose samplers only wrap torch's, and hand on what those draw.
+WRAP_SAMPLERS = ("accelerate.", "lightning.", "pytorch_lightning.")
 
 
-def add_settings(settings: JobSettings, job: JobObjects, need: Requirement) -> None:
-    add_own_settings(settings, job, need)
+def ask(question: Callable[[Adapter], T | None]) -> T | None:
+    """The first answer that an adapter gives, as in `ask(lambda each: each.loader_name(job))`."""
     for adapter in _ADAPTERS:
-        # A library's insides change, and cost only its facts.
-        with tolerated("read a library's settings"):
-            adapter.add_settings(settings, job, need)
+        try:
+            if (answer := question(adapter)) is not None:
+                return answer
+        except Exception as error:  # a library's insides change, which costs only its own answer
+            debug_log.record("ask a library's adapter", error)
+    return None

@@ -13,7 +13,7 @@ from ..context.names import is_dense_tensor
 from ..context.settings_in_use import TOKEN_TABLE
 from ..protocol.pinpoint import Pinpoint
 from ..tensors import equal, first_true
-from .transformers_models import tokenizer_of
+from .hugging_face import tokenizer_of
 
 CONTEXT = 12  # tokens on each side
 LONGEST = 300

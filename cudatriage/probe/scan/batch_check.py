@@ -19,9 +19,9 @@ from ..data.contents import snapshot
 from ..data.fetcher import fetch, fetch_all
 from ..data.sample_reads import source_to_list
 from ..history.field_ranges import MARKERS, field_kind, is_integer, notable_values
-from ..libraries.pyg_graphs import own_edges
+from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
-from ..protocol.scan_results import BadSample
+from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
 
@@ -60,7 +60,7 @@ class BatchVerdict:
     examples: dict[Kind, Example] = field(default_factory=dict)
     suspects: dict[int, Any] = field(default_factory=dict)  # a stream's bad samples, by position
     lengths: list[tuple[int, Any]] = field(default_factory=list)  # of each sample, with its index
-    has_edges: bool = False
+    sample_check: FieldCheck | None = None  # a library's own, which each sample was given
     drew_at_random: bool = False
     first_fields: Fields | None = None  # of a stream's first batch
     is_last: bool = False  # the stream raised an error here
@@ -77,8 +77,8 @@ class BatchChecker:
     found: collections.Counter[Kind] = field(default_factory=collections.Counter)
 
     @property
-    def edge_check(self) -> int:
-        """The number of the test of each graph's own edges, which follows the recipe's checks."""
+    def sample_check(self) -> int:
+        """The number of a library's own check of each sample, which follows the recipe's."""
         return len(self.recipe.checks)
 
     def load_and_check(self, indices: list[int]) -> BatchVerdict:
@@ -120,7 +120,7 @@ class BatchChecker:
         verdict.skipped = len(indices) * (None in needs and not failed)
         if failed:
             self._blame(verdict, samples, indices, failed, is_whole=None not in needs)
-        self._check_edges(verdict, samples, indices)
+        self._check_samples(verdict, samples, indices)
         if self.measures_lengths:
             verdict.lengths = list(zip(map(_length, samples), indices))
         return verdict
@@ -169,13 +169,15 @@ class BatchChecker:
                 if need is not None and broken([need]):
                     yield position, need
 
-    def _check_edges(self, verdict: BatchVerdict, samples: list[Any], indices: list[int]) -> None:
-        verdict.has_edges = own_edges(samples[0]) is not None
-        for index, sample in zip(indices, samples) if verdict.has_edges else ():
-            edges = own_edges(sample)
-            if edges is not None and edges.bad.any():
+    def _check_samples(self, verdict: BatchVerdict, samples: list[Any], indices: list[int]) -> None:
+        for index, sample in zip(indices, samples):
+            check = ask(operator.methodcaller("sample_check", sample))
+            if check is None:
+                return
+            verdict.sample_check = check.listed_as
+            if check.need.bad.any():
                 verdict.bad = [row for row in verdict.bad if row.sample != index]
-                self._add(verdict, _row(index, self.edge_check, edges), [index], [sample])
+                self._add(verdict, _row(index, self.sample_check, check.need), [index], [sample])
 
     def _uncollated(self, samples: list[Any], indices: list[int], error: Exception) -> BatchVerdict:
         """The batch cannot be made, but its samples can still be checked one by one."""
@@ -203,12 +205,10 @@ class BatchChecker:
             verdict.examples[kind] = self._example(row.check, indices, samples)
 
     def _example(self, check: int, indices: list[int], samples: list[Any]) -> Example:
-        is_edges = check == self.edge_check
-        if not is_edges and self.recipe.run(self.fields(samples))[check] is None:
+        is_own = check == self.sample_check
+        if not is_own and self.recipe.run(self.fields(samples))[check] is None:
             indices, samples = self.filled(indices), self.filled(samples)
-        return Example(
-            indices, self.fields(samples), samples if self.is_stream or is_edges else None
-        )
+        return Example(indices, self.fields(samples), samples if self.is_stream or is_own else None)
 
     def _sourced(self, row: BadSample) -> BadSample:
         if row.sample is None or self.is_stream:

@@ -22,6 +22,7 @@ from torch import Tensor
 from .. import torch_compat
 from ..context.job_objects import attributes, is_a
 from ..context.stack import is_user_file
+from ..libraries.adapters import ask
 from ..tensors import is_dense, on_host
 
 MOST_OBJECTS, MOST_ITEMS, MOST_FILES, DEPTH = 4000, 500, 200, 6
@@ -87,10 +88,8 @@ def _held_by(value: Any) -> Iterator[Any]:
         yield from (value.__self__, value.__func__)
     elif isinstance(value, functools.partial):
         yield from (value.func, value.args, value.keywords)
-    elif "_fingerprint" in attributes(value):  # a Hugging Face dataset, which keeps its own digest
-        yield attributes(value)["_fingerprint"]
-    elif is_a(value, "DataFrame"):
-        yield from (column.to_numpy() for _, column in value.items())
+    elif (contents := ask(lambda each: each.contents(value))) is not None:
+        yield from contents
     elif not is_a(value, *_HOLD_NO_DATA, "Tensor", "type", "module"):
         yield from attributes(value).values()
         methods = (getattr(type(value), name, None) for name in _DATA_METHODS)

@@ -20,11 +20,12 @@ from torch.utils import data
 from .. import torch_compat
 from ..data import fetcher
 from ..data.datasets import size_of
+from ..libraries.adapters import WRAP_SAMPLERS
 from ..protocol.rank import rank_and_world_size
 
 SAMPLING_SECONDS = 5.0
 QUIET_ROUNDS = 3  # in a row with no new sample, after which a random sampler is taken to have none
-_READ_OFF = ("torch.utils.data", "accelerate.", "lightning.", "pytorch_lightning.")
+_READ_OFF = ("torch.utils.data", *WRAP_SAMPLERS)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from ..history.batches import Batch, Field, as_numbers
 from ..history.field_ranges import field_kind
 from ..history.tracer import Tracer
 from ..hooks.events import Epoch
-from ..libraries.pyg_graphs import own_edges
+from ..libraries.adapters import ask
 from ..protocol.records import Finding, Measurements
 from .batch_check import BatchChecker, Example, Span
 from .extremes import Extremes
@@ -32,11 +32,12 @@ def investigate_example(
 ) -> Investigation | None:
     """The recipe runs under the tracer, with each op at its line in the job."""
     history, need = _traced(checker, position, example, note)
+    if position < checker.sample_check:
+        site, op = checker.recipe.checks[position].site, checker.recipe.checks[position].op
+    elif own := ask(lambda each: each.sample_check((example.samples or [None])[0])):
+        site, op, need = CallSite(None, None), own.listed_as.op, own.need
     if need is None or not need.bad.any():
         return None
-    is_edges = position == checker.edge_check
-    site = CallSite(None, None) if is_edges else checker.recipe.checks[position].site
-    op = "a graph" if is_edges else checker.recipe.checks[position].op
     objects = site.objects
     if not objects.variables:  # they were let go after an earlier pass
         objects = dataclasses.replace(job, modules=objects.modules)
@@ -62,8 +63,8 @@ def _traced(
     history = JobHistory(log=tracer.log)
     history.batches.recent.append(batch)
     tracer.tag(batch)
-    if position == checker.edge_check:
-        return history, own_edges((example.samples or [None])[0])
+    if position == checker.sample_check:
+        return history, None
 
     def call(step: Step, args: Any, kwargs: Any) -> Any:
         return tracer.run(step.op, tuple(args), kwargs, step.site)

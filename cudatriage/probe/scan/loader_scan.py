@@ -40,7 +40,6 @@ MOST_PASSES = 6
 MOST_EXAMPLES = 8
 MOST_WAITING_BYTES = 1 << 28  # of copies of the batches that the job has yet to use
 REPORT_SECONDS = 1.0
-_EDGES = FieldCheck(('batch["edge_index"]',), "a graph", None, "its own nodes")
 
 
 class LoaderScan:
@@ -199,8 +198,8 @@ class LoaderScan:
 
         def take(done: DataPass, verdict: BatchVerdict) -> None:
             nonlocal reported_at
-            if verdict.has_edges and len(numbers) == done.checker.edge_check:
-                numbers.append(self._number(None, None, _EDGES))
+            if verdict.sample_check and len(numbers) == done.checker.sample_check:
+                numbers.append(self._number(None, None, verdict.sample_check))
             self.status.checked = max(self.status.checked, done.checked)
             for row in verdict.bad:
                 number = None if row.check is None else numbers[row.check]

@@ -26,18 +26,17 @@ from ..checks.checker import Policy, call_checked, is_capturing
 from ..checks.op_rules import BACKWARD_CHECKS
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
-from ..context.job_objects import JobObjects, attributes
+from ..context.job_objects import JobObjects
 from ..context.stack import LiveFrames, failed_stack, is_user, job_stack
 from ..data import fetcher
-from ..data.datasets import size_of
-from ..data.loader_names import TRAINERS_LOADER, loader_name
+from ..data.datasets import loader_name, size_of
 from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
 from ..hooks import events
 from ..hooks.file_reads import hook_opens
 from ..installation import installation
-from ..libraries.training_loops import build_eval_loaders, end_training
+from ..libraries.adapters import ask
 from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Caution, Halt, LeftOut
 from ..protocol.scan_results import BadSample
@@ -89,7 +88,7 @@ class ScanSession(Session):
         self._numbers = itertools.count()
         self._scans: list[LoaderScan] = []
         self._built: list[Any] = []  # the loaders that the job has not used yet
-        self._evaluated: list[Any] | None = None  # those of them that Trainer is going to use
+        self._promised: list[tuple[str, Any]] | None = None  # those that a trainer is going to use
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
         self._failures: set[str] = set()
@@ -177,7 +176,8 @@ class ScanSession(Session):
         digest = data_state.digest(loader, self._note_copied)
         draws = None if isinstance(loader.dataset, IterableDataset) else draws_of(loader)
         alike = [each for each in self._scans if each.parts.dataset is loader.dataset]
-        alike += [each for each in self._scans if _has_fingerprint(loader.dataset)]
+        if ask(lambda each: each.contents(loader.dataset)):  # so a copy of it can be recognised
+            alike += self._scans
         for scan in alike:
             if digest in scan.states and (scan.draws is draws or _covers(scan.draws, draws)):
                 scan.hold(loader)
@@ -193,9 +193,9 @@ class ScanSession(Session):
         self._scans.append(scan)
         if len(self._scans) <= NEW_LOADERS and not earlier:
             self._idle_since, self._idle_events = time.monotonic(), 0
-        if name == TRAINERS_LOADER and self._evaluated is None:
-            self._evaluated = build_eval_loaders(job)
-            self._built += self._evaluated
+        if self._promised is None:
+            self._promised = ask(lambda each: each.later_loaders(job))
+            self._built += [later for _, later in self._promised or ()]
         return scan
 
     def _note_copied(self, tensor: Tensor) -> None:
@@ -397,7 +397,7 @@ class ScanSession(Session):
         is_learning = any(scan.new_steps and not scan.learned for scan in self._recent)
         if is_idle and has_stepped and not is_learning and self._idle_events > IDLE_EVENTS:
             job = JobObjects.of(job_stack(), [])
-            if self._is_winding_up or not end_training(job):
+            if self._is_winding_up or not ask(lambda each: each.end_training(job)):
                 self._scan_what_is_left(job)
                 self.process.halt()
             self.process.emit(LeftOut("the job's later epochs, which it skipped (see --max-idle)"))
@@ -428,14 +428,15 @@ class ScanSession(Session):
 
     def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:
         """A job that has finished may have been kept from it by our cutting, or never use it."""
-        known, is_trainers = len(self._scans), any(loader is each for each in self._evaluated or ())
+        known = len(self._scans)
+        promised = next((name for name, each in self._promised or () if each is loader), None)
         scan = self._scan_of(loader)
         if len(self._scans) == known:
             return
         named = (stopped or JobObjects(dict(vars(sys.modules["__main__"])))).name_of(loader)
-        scan.status.name = "Trainer's eval_dataset" if is_trainers else named
+        scan.status.name = promised or named
         scan.status.limits.append(NOT_USED_YET.format(model.status.name or "the first loader"))
-        scan.is_listed = bool(stopped) or is_trainers
+        scan.is_listed = bool(stopped or promised)
         self._scan(scan, model, stopped)
 
 
@@ -447,11 +448,6 @@ def _as_loader() -> Iterator[None]:
         yield
     finally:
         state.ours, state.loading = before
-
-
-def _has_fingerprint(dataset: Any) -> bool:
-    """Trainer makes a new copy of its Hugging Face dataset for each evaluation."""
-    return "_fingerprint" in attributes(dataset)
 
 
 def _covers(known: Draws | None, draws: Draws | None) -> bool:

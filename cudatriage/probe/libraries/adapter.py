@@ -1,0 +1,63 @@
+"""The questions that a library's adapter can answer. By default it answers none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..checks.requirement import Requirement
+from ..context.job_objects import JobObjects
+from ..protocol.pinpoint import Pinpoint, SampleSource
+from ..protocol.records import JobSettings
+from ..protocol.scan_results import FieldCheck
+
+
+class Read(NamedTuple):
+    """One read of stored data."""
+
+    file: str | None
+    entry: str | None = None  # where in it, or in a table in memory
+
+
+class SampleCheck(NamedTuple):
+    """What a library needs of one sample by itself, and how a scan lists that check."""
+
+    need: Requirement
+    listed_as: FieldCheck
+
+
+class Adapter:
+    def install(self, on_batch: Callable[[Any], None]) -> None:
+        """Call `on_batch` with each batch that the library gives the job past any DataLoader."""
+
+    def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
+        """Fill in the settings that advice can name."""
+
+    def global_step(self, trainer: Any) -> int | None:
+        """The count of steps that this object keeps across a resume, if it is a trainer."""
+
+    def loader_name(self, job: JobObjects) -> str | None:
+        """The name of the loader that the library's running loop is reading."""
+
+    def later_loaders(self, job: JobObjects) -> list[tuple[str, Any]] | None:
+        """Build, with their names, the loaders that the running loop is going to need."""
+
+    def end_training(self, job: JobObjects) -> bool | None:
+        """Ask the running loop to end as early stopping would. True if there was one."""
+
+    def sample_check(self, sample: Any) -> SampleCheck | None:
+        """A check that only a single sample can be given, as a batch would hide the fault."""
+
+    def source(self, found: SampleSource, dataset: Any, pinpoint: Pinpoint) -> SampleSource | None:
+        """A better source than `found`, for a dataset that keeps its labels in its own way."""
+
+    def plain_row(self, dataset: Any, row: int) -> Any:
+        """One row of a table, with all its columns and no formatting."""
+
+    def contents(self, value: Any) -> list[Any] | None:
+        """What to compare, to tell whether two such objects hold the same data."""
+
+
+def is_from(value: Any, *packages: str) -> bool:
+    """Whether the value's class, or a base of it, belongs to one of these packages."""
+    return any(kind.__module__.partition(".")[0] in packages for kind in type(value).__mro__)

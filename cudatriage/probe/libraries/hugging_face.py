@@ -1,0 +1,137 @@
+"""Adapters for transformers, PEFT, TRL, sentence-transformers, accelerate and datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..checks.requirement import Requirement
+from ..context.job_objects import JobObjects, attributes, is_a
+from ..context.names import is_dense_tensor
+from ..protocol.records import JobSettings
+from ..replacing import Function, replace_method
+from ..startup.imports import after_import
+from ..tensors import equal, first_true
+from .adapter import Adapter, is_from
+
+_TRAINING, _EVALUATION = "Trainer's train_dataset", "Trainer's eval_dataset"
+
+
+class Transformers(Adapter):
+    """The model, its tokenizer, a running `generate`, and Trainer."""
+
+    def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
+        scopes = [scope.names for scope in job.scopes if scope.package == "transformers"]
+        settings.resizable = any(hasattr(type(m), "resize_token_embeddings") for m in job.modules)
+        pads = (getattr(names.get("generation_config"), "pad_token_id", None) for names in scopes)
+        settings.generation_pad = next((pad for pad in pads if type(pad) is int), None)
+        decoder_inputs: list[Any] = [names.get("decoder_input_ids") for names in scopes]
+        settings.is_decoder_input = any(
+            is_dense_tensor(ids) and equal(ids, need.tensor) for ids in decoder_inputs
+        )
+        tokenizer = tokenizer_of(job)
+        if tokenizer is not None and need.total is None:
+            settings.tokenizer_size = len(tokenizer)
+            value = need.tensor[first_true(need.bad)].item()
+            settings.is_added_token = value in tokenizer.added_tokens_decoder
+
+    def global_step(self, trainer: Any) -> int | None:
+        state = attributes(trainer).get("state") if _is_trainer(trainer) else None
+        return getattr(state, "global_step", None)
+
+    def loader_name(self, job: JobObjects) -> str | None:
+        if job.running("transformers", "evaluation_loop", "prediction_loop"):
+            is_test = job.running("transformers", "predict")
+            return "the dataset given to predict" if is_test else _EVALUATION
+        is_training = job.running("transformers", "_inner_training_loop", "training_step")
+        return _TRAINING if is_training else None
+
+    def later_loaders(self, job: JobObjects) -> list[tuple[str, Any]] | None:
+        if self.loader_name(job) != _TRAINING:
+            return None
+        loaders = []
+        for trainer in filter(_is_trainer, job.instances("Trainer")):
+            sets = trainer.eval_dataset if trainer.args.eval_strategy != "no" else {}
+            for name in sets if isinstance(sets, dict) else [None]:
+                loaders.append((_EVALUATION, trainer.get_eval_dataloader(name)))
+        return loaders
+
+    def end_training(self, job: JobObjects) -> bool | None:
+        running = job.running("transformers", "_inner_training_loop")
+        if running is None:
+            return None
+        running.names["self"].control.should_training_stop = True
+        return True
+
+
+def _is_trainer(value: Any) -> bool:
+    return is_a(value, "Trainer") and is_from(value, "transformers")
+
+
+def tokenizer_of(job: JobObjects) -> Any:
+    """The job's tokenizer, or None where it has several that differ."""
+    found = job.instances("PreTrainedTokenizerBase")
+    for model in job.instances("SentenceTransformer") + job.instances("CrossEncoder"):
+        found.append(model.tokenizer)
+    return found[0] if len({(type(each), len(each)) for each in found}) == 1 else None
+
+
+class Peft(Adapter):
+    """PEFT freezes the model, so rows that are added to its tables would never train."""
+
+    def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
+        for model in job.instances("PeftModel")[:1]:
+            tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+            frozen = [t for t in tables if t and not any(w.requires_grad for w in t.parameters())]
+            names = (name for name, each in model.named_modules() if any(each is t for t in frozen))
+            if model.training:
+                settings.frozen_tables = tuple(name.rpartition(".")[2] for name in names)
+
+
+class Trl(Adapter):
+    """TRL's trainers tokenize and truncate by themselves, as their config says."""
+
+    def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
+        for config in (each.args for each in job.instances("Trainer") if _is_trainer(each)):
+            if is_from(config, "trl"):
+                names = (name for name in ("max_length", "max_seq_length") if hasattr(config, name))
+                settings.length_setting = f"{next(names)} in {type(config).__name__}"
+
+
+class SentenceTransformers(Adapter):
+    """The transformers model lies inside, and the length is an attribute."""
+
+    def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
+        for model in job.instances("SentenceTransformer")[:1]:
+            name = job.name_of(model) or "model"
+            settings.length_setting = f"{name}.max_seq_length"
+            if hasattr(model[0].auto_model, "resize_token_embeddings"):
+                settings.resize_on = f"{name}[0].auto_model"
+
+
+class Accelerate(Adapter):
+    """Its dispatching loader loads on the first rank, and sends the batches to the others."""
+
+    def install(self, on_batch: Callable[[Any], None]) -> None:
+        def iterate(_iterate: Function, loader: Any) -> Iterator[Any]:
+            # The loader has just waited for the device, to hear what the next batch is like.
+            for batch in _iterate(loader):
+                if loader.state.process_index != 0:
+                    on_batch(batch)
+                yield batch
+
+        def cover(module: Any) -> None:
+            if hasattr(module, "DataLoaderDispatcher"):
+                replace_method(module.DataLoaderDispatcher, "__iter__", iterate)
+
+        after_import("accelerate.data_loader", cover)
+
+
+class Datasets(Adapter):
+    def plain_row(self, dataset: Any, row: int) -> Any:
+        return dataset.with_format(None)[row] if is_a(dataset, "DatasetInfoMixin") else None
+
+    def contents(self, value: Any) -> list[Any] | None:
+        """A dataset keeps its own digest, which each of Trainer's copies of it shares."""
+        own = attributes(value)
+        return [own["_fingerprint"]] if "_fingerprint" in own else None

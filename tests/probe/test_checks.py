@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import pickle
 import threading
 
@@ -8,6 +9,10 @@ import torch.nn.functional as F
 
 import cudatriage
 from cudatriage import DeviceAssertError, Requirement, guard, register_check
+from cudatriage.probe.checks.checker import check_call
+from cudatriage.probe.checks.violation import Call
+from cudatriage.probe.installation import installation
+from cudatriage.probe.protocol.pinpoint import Frame
 from tests.probe.op_cases import BAD, NAMES, VALID, outcome
 
 TABLE, PAST_THE_END = torch.zeros(4, 2), torch.tensor([0, 4])
@@ -158,6 +163,32 @@ def test_a_custom_op_gets_a_check():
     register_check(torch.ops.cudatriage_tests.lookup, rule)
     assert lookup(TABLE, PAST_THE_END).shape == (2, 2)
     assert str(caught(lambda: lookup(TABLE, PAST_THE_END))).endswith("lookup needs 0 to 3")
+
+
+def test_a_requirement_cannot_be_changed():
+    need = Requirement.index("ids", PAST_THE_END, limit=4)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        need.high = 9
+    assert (need.bad.tolist(), need.is_plain_range) == ([False, True], True)
+    assert need.on(torch.tensor([-1, 3])).bad.tolist() == [True, False]
+    own = Requirement(argument="ids", tensor=PAST_THE_END, bad=PAST_THE_END == 0, needs="no 0")
+    assert (own.bad.tolist(), own.is_plain_range) == ([True, False], False)
+
+
+@pytest.mark.parametrize("line", [None, Frame("model.py", 12, "forward", "rows = lookup(ids)")])
+def test_a_call_that_is_no_torch_op_is_checked(line):
+    """A kernel's launch is on the job's stack, and a compiled graph's node knows its own line."""
+
+    def rule(args, kwargs):
+        return [Requirement.index("ids", kwargs["ids"], limit=len(args[0]))]
+
+    def launch():
+        call = Call("lookup_kernel", (TABLE,), {"ids": PAST_THE_END}, user_frame=line)
+        check_call(call, rule, installation.enforcement_for(on_device=False), on_device=False)
+
+    found = caught(launch).pinpoint
+    assert [found[key] for key in ("op", "index", "value", "limit")] == ["lookup_kernel", [1], 4, 4]
+    assert found["site"]["function"] == ("forward" if line else "launch")
 
 
 def test_a_check_that_fails_lets_the_op_through():

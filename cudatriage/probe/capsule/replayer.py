@@ -62,6 +62,7 @@ def _bad_element(call: Call) -> Pinpoint:
 def _launch(call: Call, device: str) -> str | None:
     """The error that torch itself gives, unchecked."""
     first = call.args[0]
+    assert call.op is not None
     # An op that works in place cannot write to the one element that stands for a large tensor.
     args = (
         (first.contiguous(), *call.args[1:])

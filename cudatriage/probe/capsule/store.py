@@ -41,6 +41,8 @@ def save_capsule(
 ) -> tuple[str, str]:
     """Write the capsule and its repro script, and give their paths."""
     call, requirement = violation.call, violation.requirement
+    if call.op is None:
+        raise CapsuleError(f"{call.name} is no torch op, so it could not be replayed")
     if size_in_bytes(requirement.tensor) > MOST_BYTES:
         raise CapsuleError(f"the bad tensor alone is over the cap of {MOST_BYTES >> 20} MB")
     budget = _ByteBudget(MOST_BYTES - size_in_bytes(requirement.tensor))
@@ -135,7 +137,7 @@ def load_capsule(path: str, device: str) -> Capsule:
         args, kwargs = map_arguments(
             lambda value: _decode(value, device), tuple(content["args"]), dict(content["kwargs"])
         )
-        return Capsule(Call(known[name], name, args, kwargs), dict(json.loads(content["finding"])))
+        return Capsule(Call(name, args, kwargs, known[name]), dict(json.loads(content["finding"])))
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CapsuleError(f"it is damaged ({error!r:.100})") from None
 

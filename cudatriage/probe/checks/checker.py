@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Optional, Protocol
@@ -35,6 +35,8 @@ class Policy(Protocol):
 
 # None leaves a bad call to torch.
 ChoosePolicy = Callable[[Call, LiveFrames], Optional[Policy]]
+# Gives what a call requires, from its positional and its keyword arguments.
+CallRule = Callable[[tuple[Any, ...], dict[str, Any]], list[Requirement]]
 
 
 @dataclass
@@ -102,8 +104,8 @@ class OpChecker:
         enforcement = self._scope.enforcement_for(on_device=on_device)
         if not enforcement or (on_device and is_capturing()) or not all(map(is_plain, tensors)):
             return None
-        call = Call(self.rules.op, self.name, args, kwargs)
-        self._check(call, enforcement, on_device and enforcement.defer is not None)
+        call = Call(self.name, args, kwargs, self.rules.op)
+        check_call(call, self.rules.requirements, enforcement, on_device)
         return call.args, call.kwargs
 
     def _spare_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -119,37 +121,49 @@ class OpChecker:
         for need in failed:
             raise IndexError(f"{need.argument} is out of range: {self.name} needs {need.needs}")
 
-    def _check(self, call: Call, enforcement: Enforcement, is_deferred: bool) -> None:
-        state.ours = True
-        try:
-            # The job's dispatch modes, and our tracer, are not to see the check's own ops.
-            with torch_compat.without_dispatch_modes():
-                for policy, violation in self._violations(call, enforcement, is_deferred):
-                    stand_in = policy.handle(violation)
-                    if stand_in is not None:
-                        _replace(call, violation.requirement.tensor, stand_in)
-        finally:
-            state.ours = False
 
-    def _violations(
-        self, call: Call, enforcement: Enforcement, is_deferred: bool
-    ) -> Iterator[tuple[Policy, Violation]]:
-        try:
-            requirements = self.rules.requirements(call.args, call.kwargs)
-            if is_deferred and enforcement.defer is not None:
-                enforcement.defer(call, requirements)
-                return
-            failed = broken(requirements)
-            call_checked.publish((call, requirements))
-        except Exception as error:
-            enforcement.note(f"The check of {self.name} failed, so the op ran unchecked: {error!r}")
-            return
-        for requirement in failed:
-            stack = job_stack()
-            if policy := enforcement.policy_for(call, stack):
-                whole = policy.investigates(requirement)
-                site = enforcement.read_site(stack, requirement, next(iter(call.args), None), whole)
-                yield policy, Violation(call, requirement, site)
+def check_call(call: Call, rule: CallRule, enforcement: Enforcement, on_device: bool) -> None:
+    """Apply `rule` to the call, and hand each violation to the policy in force.
+
+    The policy may raise, or have a stand-in put among the call's arguments.
+    """
+    state.ours = True
+    try:
+        # The job's dispatch modes, and our tracer, are not to see the check's own ops.
+        with torch_compat.without_dispatch_modes():
+            for requirement in _failures(call, rule, enforcement, on_device):
+                _enforce(call, requirement, enforcement)
+    finally:
+        state.ours = False
+
+
+def _failures(
+    call: Call, rule: CallRule, enforcement: Enforcement, on_device: bool
+) -> list[Requirement]:
+    try:
+        requirements = rule(call.args, call.kwargs)
+        if on_device and enforcement.defer is not None:
+            enforcement.defer(call, requirements)
+            return []
+        failed = broken(requirements)
+        call_checked.publish((call, requirements))
+        return failed
+    except Exception as error:
+        enforcement.note(f"The check of {call.name} failed, so the op ran unchecked: {error!r}")
+        return []
+
+
+def _enforce(call: Call, requirement: Requirement, enforcement: Enforcement) -> None:
+    stack = job_stack()
+    policy = enforcement.policy_for(call, stack)
+    if policy is None:
+        return
+    whole = policy.investigates(requirement)
+    site = enforcement.read_site(stack, requirement, next(iter(call.args), None), whole)
+    site.user_frame = call.user_frame or site.user_frame
+    stand_in = policy.handle(Violation(call, requirement, site))
+    if stand_in is not None:
+        _replace(call, requirement.tensor, stand_in)
 
 
 _is_on_host = operator.attrgetter("is_cpu")

@@ -65,16 +65,16 @@ def _class_target(a: Any) -> Requirements:
 
 def _label_list(a: Any) -> Requirements:
     for labels in _indices("target", a.target, _size(a.self, -1), "class-target"):
-        labels.bad &= (a.target < 0).cumsum(-1) == 0  # the first negative ends the list
-        yield labels
+        is_listed = (a.target < 0).cumsum(-1) == 0  # the first negative ends the list
+        yield labels.marking(labels.bad & is_listed)
 
 
 def _ctc_targets(a: Any) -> Requirements:
     lengths = _beside(a.targets, torch.as_tensor(a.target_lengths))
     used = lengths.reshape(-1, 1) if a.targets.dim() == 2 else lengths.sum()
     for labels in _indices("targets", a.targets, a.log_probs.size(-1), "class-target"):
-        labels.bad &= torch.arange(a.targets.size(-1), device=a.targets.device) < used
-        yield labels
+        is_used = torch.arange(a.targets.size(-1), device=a.targets.device) < used
+        yield labels.marking(labels.bad & is_used)
 
 
 def _one_hot(a: Any) -> Requirements:
@@ -155,7 +155,7 @@ def _subscript(a: Any) -> Requirements:
         if index is not None and dim < a.self.dim():
             for found in _indices("indices", index, a.self.size(dim), "tensor-index", wraps=True):
                 for mask in (other for other in given if other.dtype in MASK_DTYPES):
-                    found.bad &= _beside(index, mask.any().bool())
+                    found = found.marking(found.bad & _beside(index, mask.any().bool()))
                 yield found
         dim += 1
 
@@ -176,9 +176,7 @@ def _multinomial(a: Any) -> Requirements:
     if not 0 < a.num_samples <= most or not _takes_output(a, torch.int64):
         return
     weights = Requirement.between("input", a.self, 0, family="probability")
-    weights.bad |= a.self.isinf()
-    weights.needs = "finite weights of 0 or more"
-    yield weights
+    yield weights.marking(weights.bad | a.self.isinf(), needs="finite weights of 0 or more")
     empty_rows = (a.self == 0).all(-1, keepdim=True).expand_as(a.self)
     needs = "a weight above 0 in every row"
     yield Requirement("input", a.self, empty_rows, needs, "probability", stand_in=1)
@@ -276,13 +274,14 @@ def _group_alignment(left: Tensor, right: Tensor) -> int:
 def _compressed_indices(a: Any) -> Requirements:
     plain, compressed = ("col", "crow") if a.is_crow else ("row", "ccol")
     for found in _indices(f"{plain}_indices", a.plain_idx, a.dim, "other-assert"):
-        found.stand_in = None  # only validated here: the tensor would keep the bad index
-        yield found
+        # The op only validates it, so the tensor would keep the bad index despite a stand-in.
+        yield found.marking(None, stand_in=None)
     offsets = _offsets(f"{compressed}_indices", a.compressed_idx, a.nnz)
-    offsets.bad[..., :1] |= a.compressed_idx[..., :1] != 0
-    offsets.bad[..., -1:] |= a.compressed_idx[..., -1:] != a.nnz
-    offsets.needs = f"offsets that never decrease, from exactly 0 to exactly {a.nnz}"
-    yield offsets
+    bad = offsets.bad.clone()
+    bad[..., :1] |= a.compressed_idx[..., :1] != 0
+    bad[..., -1:] |= a.compressed_idx[..., -1:] != a.nnz
+    needs = f"offsets that never decrease, from exactly 0 to exactly {a.nnz}"
+    yield offsets.marking(bad, needs=needs)
     if a.nnz > 1 and a.plain_idx.size(-1) == a.nnz:
         places = torch.arange(a.nnz, device=a.plain_idx.device).expand_as(a.plain_idx).contiguous()
         rows = torch.searchsorted(a.compressed_idx.long().contiguous(), places, right=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,32 +14,57 @@ from torch import Tensor
 _FEW = 64  # elements, which Python compares sooner than an op starts
 
 
-@dataclass
+@dataclass(frozen=True, init=False, eq=False)
 class Requirement:
     """One thing that an op needs of one tensor, and the elements that break it.
 
-    Build `bad` with tensor ops alone (no `.item()`, no `if tensor:`). The probe then reads
-    the verdict for the whole op back in one synchronisation.
+    `bad` is a boolean mask shaped like `tensor`, or one boolean if `total` is given. Build it
+    with tensor ops alone (no `.item()`, no `if tensor:`). The probe then reads the verdict for
+    the whole op back in one synchronisation.
+
+    Where `bad` is given as None, the requirement is a plain range, from `low` to `high`.
     """
 
     argument: str
     """The parameter's public name."""
     tensor: Tensor
-    bad: Tensor
-    """A boolean mask shaped like `tensor`; one boolean if `total` is given."""
+    _mask: Tensor | None = field(init=False)
+    if TYPE_CHECKING:  # `dataclasses.replace` takes it too
+        bad: Tensor
     needs: str
     """Ends the sentence "the op needs ...", as in "0 to 99"."""
-    family: str = "other-assert"
-    low: float | None = None
-    high: float | None = None
-    limit: int | None = None
+    family: str
+    low: float | None
+    high: float | None
+    limit: int | None
     """For an index, the size that it must stay below."""
-    ignored: int | None = None
+    ignored: int | None
     """A value outside the range that is allowed all the same."""
-    stand_in: float | None = None
+    stand_in: float | None
     """What `--keep-going` puts in place of a bad element. None ends the run."""
-    total: Tensor | None = None
+    total: Tensor | None
     """Where the tensor's sum is at fault and no one element is: that sum."""
+
+    def __init__(
+        self,
+        argument: str,
+        tensor: Tensor,
+        bad: Tensor | None,
+        needs: str,
+        family: str = "other-assert",
+        low: float | None = None,
+        high: float | None = None,
+        limit: int | None = None,
+        ignored: int | None = None,
+        stand_in: float | None = None,
+        total: Tensor | None = None,
+    ) -> None:
+        # Each checked call makes one, and a frozen class's own `__init__` is three times as slow.
+        fields = self.__dict__
+        fields["argument"], fields["tensor"], fields["_mask"] = argument, tensor, bad
+        fields["needs"], fields["family"], fields["total"] = needs, family, total
+        fields["low"], fields["high"], fields["limit"] = low, high, limit
+        fields["ignored"], fields["stand_in"] = ignored, stand_in
 
     @classmethod
     def index(
@@ -56,11 +81,7 @@ class Requirement:
         low = -limit if wraps else 0
         needs = f"{low} to {limit - 1}" if limit else "an empty index, as the dimension is empty"
         stand_in = 0 if limit else None
-        made = cls(
-            argument, tensor, tensor, needs, family, low, limit - 1, limit, ignored, stand_in
-        )
-        del made.bad
-        return made
+        return cls(argument, tensor, None, needs, family, low, limit - 1, limit, ignored, stand_in)
 
     @classmethod
     def between(
@@ -74,38 +95,33 @@ class Requirement:
         """`tensor` lies from `low` to `high`, both included. NaN does not."""
         needs = f"{low} or more" if high is None else f"{low} to {high}"
         stand_in = low + 1 if high is None else (low + high) / 2
-        made = cls(argument, tensor, tensor, needs, family, low, high, stand_in=stand_in)
-        del made.bad
-        return made
+        return cls(argument, tensor, None, needs, family, low, high, stand_in=stand_in)
 
     @property
     def is_plain_range(self) -> bool:
-        """It is only a range, whose `bad` nobody has asked for yet."""
-        return "bad" not in self.__dict__
+        """Whether `low`, `high` and `ignored` say all that there is to say."""
+        return self._mask is None
 
-    def _work_out_bad(self, name: str) -> Tensor:
-        """A range's `bad` takes several ops, which a tensor with two good ends can be spared."""
-        if name != "bad":
-            raise AttributeError(name)
+    @property  # type: ignore[no-redef]
+    def bad(self) -> Tensor:
+        """The mask of bad elements. A plain range works it out each time, in several ops."""
+        if self._mask is not None:
+            return self._mask
         if self.limit is None:
             good = self.tensor >= (self.low or 0)
-            self.bad = ~(good if self.high is None else good & (self.tensor <= self.high))
-            return self.bad
+            return ~(good if self.high is None else good & (self.tensor <= self.high))
         wide = self.tensor.long()  # a narrow dtype would wrap the bounds that it is compared with
-        inside = wide.clamp(self.low, self.high) if self.limit else wide + 1
-        self.bad = inside != wide
-        if self.ignored is not None:
-            self.bad &= wide != self.ignored
-        return self.bad
+        outside = wide != (wide.clamp(self.low, self.high) if self.limit else wide + 1)
+        return outside if self.ignored is None else outside & (wide != self.ignored)
 
-    if not TYPE_CHECKING:  # which would take this to allow any attribute
-        __getattr__ = _work_out_bad
+    def marking(self, bad: Tensor | None, **changes: Any) -> Requirement:
+        """A copy with this mask of bad elements, and with any other fields changed."""
+        fields: dict[str, Any] = {"bad": bad, **changes}
+        return dataclasses.replace(self, **fields)
 
     def on(self, tensor: Tensor) -> Requirement:
         """The same range, for another tensor."""
-        made = dataclasses.replace(self, tensor=tensor, bad=tensor, total=None)
-        del made.bad
-        return made
+        return self.marking(None, tensor=tensor, total=None)
 
     def without_repeats(self) -> Requirement:
         """For a plain range, the same with each broadcast dimension cut to its first entry."""
@@ -116,7 +132,10 @@ class Requirement:
         return self.on(tensor.as_strided(sizes, tensor.stride()))
 
     def has_good_ends(self) -> bool:
-        """For a plain range on the host. False means that `bad` must decide."""
+        """Whether the least and the greatest element are in range, which is quicker than `bad`.
+
+        It is for a plain range on the host. False means that `bad` must decide.
+        """
         count = self.tensor.numel()
         if count <= _FEW and self.limit is not None and self.tensor.dim() == 1:
             ends = self.tensor.tolist()

@@ -16,12 +16,13 @@ from .requirement import Requirement
 
 @dataclass
 class Call:
-    """One call of a checked op."""
+    """One checked call: of a torch op, of a node in a compiled graph, or of any other kernel."""
 
-    op: Op
     name: str  # as users know it
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    op: Op | None = None  # only a call of a torch op can be saved in a capsule and replayed
+    user_frame: Frame | None = None  # where the stack cannot show it, as in a compiled graph
 
     @property
     def tensors(self) -> list[Tensor]:

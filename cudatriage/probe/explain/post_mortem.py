@@ -72,10 +72,11 @@ def _is_in_last_batch(need: Requirement, history: JobHistory) -> bool:
 
 def _one_element(entry: Slot, summary: Summary) -> Requirement:
     value = torch.tensor([summary.value], dtype=torch.float64, device="cpu")
-    need = entry.need.on(value.to(entry.need.tensor.dtype))
-    need.bad = torch.ones(1, dtype=torch.bool, device="cpu")
-    need.total = value.long()[0] if entry.is_total else None
-    return need
+    return entry.need.marking(
+        torch.ones(1, dtype=torch.bool, device="cpu"),
+        tensor=value.to(entry.need.tensor.dtype),
+        total=value.long()[0] if entry.is_total else None,
+    )
 
 
 def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requirement | None:

@@ -132,7 +132,7 @@ class RecentArguments:
             tensor = Geometry(dtype, own_shape, *view).view(content.view(dtype)).expand(shape)
         else:
             tensor = content.view(dtype).view(own_shape).expand(shape)
-        need = Requirement(names[0], tensor, tensor, *names[1:], *bounds).on(tensor)
+        need = Requirement(names[0], tensor, None, *names[1:], *bounds)
         site = OpSite(*place, self._modules[number])  # type: ignore[call-arg]
         return Slot(need, shape, summary, is_total, site, *batch)
 

@@ -1,47 +1,143 @@
-"""The commands in the README and on the pinpoint page do what they show, and links work."""
+"""The manual's examples run, its commands and options exist, and its links work.
+
+This is what keeps a program that follows the manual working. The examples on saved reports are
+run in views/test_manual.py, and those on signatures and cause rules in diagnosis/.
+"""
 
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 
+import click
 import pytest
 
-from tests.support import ROOT, environment
+from cudatriage.cli import cli
+from tests.support import ROOT, environment, write_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND_AND_OUTPUT = re.compile(r"```sh\n(cudatriage .*?)```\n(?:```\n(.*?)```)?", re.DOTALL)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The commands that need no job or log of the reader's own, each with the output shown under it.
+RUNNABLE = re.compile(
+    r"```sh\n(cudatriage .*(?:examples/|sample_logs/|capsule-).*)\n```\n(?:```\n((?s:.*?))```)?"
+)
+# A command starts a line or a piece of code, or follows `$(` or a pipe.
+COMMAND = re.compile(r"(?:^|\$\(|\| )cudatriage ([^|>)#\n]+)", re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pinpoint.md"])
-def test_commands_print_what_the_page_shows(tmp_path, page):
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        ("README.md", "docs/pinpoint.md"),  # the second replays the capsule of the first
+        ("docs/logs.md",),
+        ("docs/scan.md",),
+        ("docs/watch.md",),
+    ],
+    ids=" ".join,
+)
+def test_commands_print_what_the_page_shows(tmp_path, pages):
     for folder in ("examples", "sample_logs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    shutil.copy(ROOT / "examples/shifted_labels.py", tmp_path / "train.py")
-    examples = COMMAND_AND_OUTPUT.findall((ROOT / page).read_text(encoding="utf-8"))
-    assert len(examples) >= 2
-    for command, shown in examples:
-        done = subprocess.run(
-            command,
-            shell=True,
-            cwd=tmp_path,
-            env=environment(COLUMNS="100"),
-            capture_output=True,
-            text=True,
-        )
-        printed = (done.stdout + done.stderr).splitlines()
-        assert done.returncode == 1, done.stderr
-        assert [line for line in shown.splitlines() if line not in [*printed, "  ..."]] == []
+    for page in pages:
+        examples = RUNNABLE.findall(text_of(page))
+        assert examples, page
+        for command, shown in examples:
+            done = subprocess.run(
+                command,
+                shell=True,
+                cwd=tmp_path,
+                env=environment(COLUMNS="100"),
+                capture_output=True,
+                text=True,
+            )
+            printed = done.stdout + done.stderr
+            assert done.returncode == 1, printed
+            if not shown:
+                assert "is -1, but cross_entropy needs 0 to 9" in printed
+            assert set(shown.splitlines()) - {*printed.splitlines(), "  ..."} == set()
+
+
+def run_python(folder, source):
+    command = [sys.executable, write_script(folder, source)]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_python_page_runs_from_top_to_bottom(tmp_path):
+    examples = "\n".join(blocks("docs/python.md", "python"))
+    # An example whose guard let the op through would otherwise skip its own asserts.
+    examples = re.sub(
+        r"^(except .*\n(?:    .*\n)+)", r"\1else:\n    assert 0\n", examples, flags=re.M
+    )
+    assert "0 to 9" in run_python(tmp_path, examples)
+
+
+def test_the_ray_example_hands_over_the_variables(tmp_path):
+    """Ray itself is slow to start, so it is left to the tests in cluster/."""
+    (example,) = blocks("docs/clusters.md", "python")
+    write_script(tmp_path, "def init(runtime_env): print(runtime_env['env_vars'])", "ray.py")
+    printed = run_python(tmp_path, example.replace("/shared", tmp_path.as_posix()))
+    assert f"'PYTHONPATH': '{tmp_path / 'triage'}" in printed
+
+
+def subcommand(name):
+    return cli.get_command(click.Context(cli), name)
+
+
+def commands_on(page):
+    prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+    code = [*blocks(page, "sh"), *re.findall(r"`([^`]+)`", prose)]
+    return [shlex.split(words) for words in COMMAND.findall("\n".join(code))]
+
+
+def test_every_command_in_the_manual_is_accepted():
+    commands = [words for page in PAGES for words in commands_on(page)]
+    assert len(commands) > 20
+    for words in commands:
+        name, *arguments = words if subcommand(words[0]) else ["read", *words]
+        subcommand(name).make_context(name, arguments)  # raises on an unknown option or choice
+
+
+@pytest.mark.parametrize("name", ["read", "run", "scan", "watch", "env", "replay"])
+def test_the_reference_has_each_option_of_a_command_and_no_other(name):
+    page = text_of("docs/reference/commands.md")
+    shared, _, table = page.partition("## Options")[2].partition("\n| Option |")
+    rows = re.findall(r"^\| (`--.*?) \| (.*?) \|", table, re.MULTILINE)
+    listed = [options for options, users in rows if name in users.split(", ")]
+    if name != "env":  # it prints no report
+        listed.append(shared)
+    real = {option for each in subcommand(name).params for option in each.opts if "--" in option}
+    assert set(re.findall(r"--[\w-]+", " ".join(listed))) == real
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", text_of(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each link to a file of the project, as the file and the anchor in it."""
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", text_of(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
-        path, _, anchor = target.partition("#")
-        linked = page.parent / path if path else page
-        assert linked.exists(), target
-        assert not anchor or anchor in anchors(linked), target
+    for linked, anchor in links(page):
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked), linked
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert {page.resolve() for page in others} <= {linked for linked, _ in links(readme)}

@@ -32,7 +32,7 @@ def derive():
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **report,
         "title": "cudatriage report",
-        "description": "json.md, beside this file, says what each field means.",
+        "description": "reference/json.md says what the fields mean.",
         "$defs": dict(sorted(types.items())),
     }
 

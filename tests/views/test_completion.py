@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, environment
 
-MANUAL = (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "reference" / "commands.md").read_text(encoding="utf-8")
 # What readline does on Tab: call the registered function, which may ask for file names.
 PRESS_TAB = """
 compopt() { echo files; }
@@ -30,7 +30,7 @@ echo "${COMPREPLY[@]}"
     ],
 )
 def test_completion(typed, offered):
-    (line,) = re.findall(r"`(eval .*bash_source.*)`", MANUAL)
+    (line,) = re.findall(r"`(eval [^`]*bash_source[^`]*)`", MANUAL)
     command = ["bash", "-c", line + PRESS_TAB, "bash", *typed]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.stdout.split() == offered, done.stderr

@@ -14,7 +14,7 @@ from tests.views import reports, schema
 
 SCHEMA = json.loads(schema.SAVED.read_text(encoding="utf-8"))
 VALIDATOR = Draft202012Validator(SCHEMA)
-MANUAL = (ROOT / "docs" / "json.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "reference" / "json.md").read_text(encoding="utf-8")
 FORMAT_1 = ROOT / "tests" / "fixtures" / "report-format-1.json"
 
 
@@ -31,15 +31,29 @@ def test_the_schema_follows_the_types():
     assert schema.derive() == SCHEMA, "run: python -m tests.views.schema"
 
 
-def test_the_manual_lists_every_field_and_no_other():
-    sections = dict(re.findall(r"^#+ (\w+)\n(.*?)(?=^#)", MANUAL + "#", re.MULTILINE | re.DOTALL))
-    for name, record in {"Report": SCHEMA, **SCHEMA["$defs"]}.items():
-        if name != "Number":
-            table = sections[name].strip().split("\n\n")[0]
-            first_cells = " ".join(row.split("|")[1] for row in table.splitlines())
-            assert set(re.findall(r"`(\w+)`", first_cells)) == set(record["properties"])
-            for field in record["properties"].values():
-                assert all(f"`{word}`" in sections[name] for word in field.get("enum", ()))
+def names_in(text):
+    return set(re.findall(r"`([a-z_-]+)`", text))
+
+
+@pytest.mark.parametrize("record", ["Report", "Pinpoint"])
+def test_the_manual_explains_every_field_of_the_main_records(record):
+    assert set(SCHEMA["$defs"].get(record, SCHEMA)["properties"]) - names_in(MANUAL) == set()
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [("Event", "family"), ("Event", "role"), ("Cause", "id"), ("Rank", "state")],
+)
+def test_the_manual_lists_every_word_that_programs_match_on(record, field):
+    checked_families = (ROOT / "docs" / "reference" / "checks.md").read_text(encoding="utf-8")
+    words = SCHEMA["$defs"][record]["properties"][field]["enum"]
+    assert set(words) - names_in(MANUAL + checked_families) == set()
+
+
+def test_the_manual_names_no_field_that_is_gone():
+    fields = {name for name in names_in(MANUAL) if "_" in name}
+    assert len(fields) > 10
+    assert {name for name in fields if f'"{name}"' not in json.dumps(SCHEMA)} == set()
 
 
 @pytest.mark.parametrize("report", [*reports.EXAMPLES.values(), reports.filled("x")])

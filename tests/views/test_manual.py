@@ -55,6 +55,6 @@ def test_the_log_and_its_saved_report_give_the_same_bytes(folder):
 
 
 def test_python_reads_the_saved_report(folder):
-    command = [sys.executable, "-c", example("json.md", "python")]
+    command = [sys.executable, "-c", example("reference/json.md", "python")]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert "label" in done.stdout, done.stderr

@@ -1,4 +1,11 @@
-"""Puts a Python function in the place of a native one, without the job telling them apart."""
+"""Replaces a function or a method with one of ours, which is handed the original.
+
+def counting_save(save, *args, **options):
+    saves.append(args)
+    return save(*args, **options)
+
+replace_method(torch, "save", counting_save)
+"""
 
 from __future__ import annotations
 
@@ -26,12 +33,14 @@ class NativeReplacement:
 
 
 def replace_function(module: Any, name: str, around: Around) -> NativeReplacement:
+    """Replace a module's native function, so that the job cannot tell the two apart."""
     replacement = NativeReplacement(getattr(module, name), around, module.__name__, name)
     setattr(module, name, replacement)
     return replacement
 
 
 def replace_method(owner: Any, name: str, around: Around) -> Function:
+    """Replace a class's method, or a module's function, with a Python function."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -1,10 +1,10 @@
-"""Small things to ask of a tensor."""
+"""Small questions about a tensor, and the finding of tensors in arguments and batches."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Union
+from typing import Any, Callable, Dict, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -12,17 +12,45 @@ from torch import Tensor
 from . import torch_compat
 from .protocol.pinpoint import Number, as_number
 
-Index = tuple[int, ...]
-Path = tuple[Union[str, int], ...]
+Index = Tuple[int, ...]
+Path = Tuple[Union[str, int], ...]
+Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]
 
 FINITE, INFINITE, NAN = range(3)
+_CAN_ASK_DISPATCHER = torch_compat.VERSION >= (2, 1)
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors among an op's arguments, which nest no deeper than a list.
+
+    This runs for each checked or traced op, where torch's `tree_flatten` would be far slower.
+    """
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def map_arguments(
+    change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """Apply `change` to each of an op's arguments, and to the items of those that are lists."""
+
+    def apply(value: Any) -> Any:
+        is_list = isinstance(value, (list, tuple))
+        return [change(item) for item in value] if is_list else change(value)
+
+    return tuple(map(apply, args)), {name: apply(value) for name, value in kwargs.items()}
 
 
 def is_plain(tensor: Tensor) -> bool:
     """False for tensors that wrap others or hold no data: fake, nested, vmapped, sharded."""
+    is_subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
+    if not _CAN_ASK_DISPATCHER:  # in an old torch, only its own subclasses are like that
+        return not (tensor.is_meta or (is_subclass and type(tensor).__module__[:6] == "torch."))
     if tensor.is_meta or tensor.is_nested:
         return False
-    is_subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
     if is_subclass and torch_compat.keys_of(tensor).has(torch_compat.DispatchKey.Python):
         return False
     return not (torch_compat.is_functorch_wrapper(tensor) or torch_compat.is_functional(tensor))
@@ -99,7 +127,7 @@ def number(value: Any) -> Number:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return str(dtype).replace("torch.", "")
 
 
 def leaves(value: Any, depth: int = 4, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:

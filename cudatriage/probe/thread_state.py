@@ -69,6 +69,7 @@ def _random_state_kept() -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         restore.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random is not None:
             restore.callback(numpy_random.set_state, numpy_random.get_state())
         yield

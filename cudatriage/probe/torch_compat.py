@@ -1,14 +1,14 @@
 """Every private name of torch's that the probe uses, so that a new torch needs one file checked.
 
 A name that this torch lacks is None: the module must load even in a torch that is too old to probe.
-The basic checks load it too, so it keeps to Python 3.7.
+The old-torch checks load it too, so it keeps to Python 3.7.
 """
 
 from __future__ import annotations
 
 import importlib
 import sys
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
 
@@ -60,6 +60,7 @@ without_top_function_mode = _find("torch.overrides:_pop_mode_temporarily")
 
 # Tensors, modules and autograd.
 storage_id = attrgetter("_cdata")
+storage_of = methodcaller("untyped_storage" if VERSION >= (2, 0) else "storage")
 write_count = attrgetter("_version")
 node_number = attrgetter("_sequence_nr")
 module_children = attrgetter("_modules")
@@ -79,8 +80,7 @@ _eval_frame = _find("torch._C:_dynamo.eval_frame")
 set_eval_frame = _find("torch._C:_dynamo.eval_frame.set_eval_frame")
 NEED_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 jit_tracing_state = _find("torch._C:_get_tracing_state")
-find_jit_builtin = _find("torch.jit._builtins:_find_builtin")
-register_jit_builtin = _find("torch.jit._builtins:_register_builtin")
+jit_schemas = _find("torch._C:_jit_get_schemas_for_operator")
 
 # Devices.
 custom_backend_name = _find("torch._C:_get_privateuse1_backend_name")
@@ -99,9 +99,12 @@ RUN_SPAWNED_RANK = _patch_point("torch.multiprocessing.spawn:", "_wrap")
 OPEN_SAVED_FILE = _patch_point("torch.serialization:_open_zipfile_writer_file", "__init__")
 
 # What the CPU fallback patches.
-tree_flatten = _find("torch.utils._pytree:tree_flatten")
-tree_map = _find("torch.utils._pytree:tree_map")
-lazy_tensor_methods = _find("torch.nn.parameter:UninitializedTensorMixin._allowed_methods")
+LazyTensor = _find("torch.nn.parameter:UninitializedTensorMixin") or _find(
+    "torch.nn.parameter:UninitializedParameter"  # in torch 1.8
+)
+STORAGE_CLASSES = [
+    _find(f"torch.storage:{name}") for name in ("_StorageBase", "TypedStorage", "_TypedStorage")
+]
 BatchNorm = _find("torch.nn.modules.batchnorm:_BatchNorm")
 PARSE_TO = _patch_point("torch._C:_nn", "_parse_to")
 ALLOW_PLAIN_ATTENTION = _patch_point("torch._C:", "_set_sdp_use_math")
@@ -114,6 +117,20 @@ PREPARE_SYNC_BATCH_NORM = _patch_point(
 )
 CUDA_DEVICE_SWITCHES = ("_exchange_device", "_maybe_exchange_device")  # behind torch.cuda.device
 CUDA_MEMORY_TOOLS = ("_record_memory_history", "_dump_snapshot", "_set_allocator_settings")
+
+
+def list_beside(original: Any, replacement: Any) -> None:
+    """Enter a replacement in the tables in which torch lists the function that it replaces.
+
+    TorchScript knows a native function by its identity, and would try to compile ours. A lazy
+    module's parameters refuse every method that is not on their list.
+    """
+    builtins = _find("torch.jit._builtins:")
+    op_name = builtins._find_builtin(original)
+    if op_name is not None:
+        builtins._register_builtin(replacement, op_name)
+    if LazyTensor is not None and original in LazyTensor._allowed_methods:
+        LazyTensor._allowed_methods.append(replacement)
 
 
 def dynamo_on() -> Any:

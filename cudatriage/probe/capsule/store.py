@@ -16,9 +16,9 @@ from torch import Tensor
 from ..checks.op_rules import CHECKS
 from ..checks.violation import Call, Violation
 from ..history.batches import Batch
-from ..hooks.ops import map_arguments, overloads, tensors_in
+from ..hooks.ops import overloads
 from ..protocol.records import CAPSULE_PREFIX, Finding, to_json
-from ..tensors import dtype_name, is_dense, on_host, size_in_bytes
+from ..tensors import dtype_name, is_dense, map_arguments, on_host, size_in_bytes, tensors_in
 from .repro import repro_script
 
 FORMAT_VERSION = 1
@@ -87,7 +87,8 @@ class _ByteBudget:
 
     def take(self, tensor: Tensor) -> bool:
         fits = size_in_bytes(tensor) <= self._free
-        self._free -= size_in_bytes(tensor) * fits
+        if fits:
+            self._free -= size_in_bytes(tensor)
         return fits
 
 

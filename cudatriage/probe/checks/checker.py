@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Optional, Protocol
 
 import torch
@@ -14,11 +13,10 @@ from torch import Tensor
 from .. import torch_compat
 from ..context.stack import LiveFrames, job_stack
 from ..hooks.events import Topic
-from ..hooks.ops import Arguments, map_arguments, tensors_in
-from ..tensors import is_plain
+from ..tensors import Arguments, is_plain, map_arguments, tensors_in
 from ..thread_state import state
 from ..torch_compat import Op
-from .op_rules import Check
+from .op_rules import ArgumentNames, Check
 from .requirement import Requirement
 from .violation import Call, CallSite, Violation
 
@@ -65,17 +63,14 @@ class OpRules:
     def __init__(self, op: Op, check: Check) -> None:
         self.op, self.host_checks_too = op, check.host_checks_too
         self.name = check.public or torch_compat.schema(op).name.partition("::")[2]
-        self._rules, parameters = [check.rule], torch_compat.schema(op).arguments
-        self._parameters = [parameter.name for parameter in parameters]
-        self._defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
+        self._rules, self._argument_names = [check.rule], ArgumentNames(torch_compat.schema(op))
 
     def add(self, check: Check) -> None:
         self._rules.append(check.rule)
         self.host_checks_too &= check.host_checks_too
 
     def requirements(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Requirement]:
-        given = {**self._defaults, **dict(zip(self._parameters, args)), **kwargs}
-        named = SimpleNamespace(**given)
+        named = self._argument_names.bind(args, kwargs)
         return [requirement for rule in self._rules for requirement in rule(named)]
 
 

@@ -7,13 +7,14 @@ own error is the clearer one there.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
 
+from .. import torch_compat
 from .requirement import Requirement, Rule
 
 Requirements = Iterator[Requirement]
@@ -30,6 +31,19 @@ class Check:
     ops: tuple[str, ...]  # as "namespace::name" for all overloads, or "namespace::name.overload"
     public: str | None = None  # the name that users call, where it differs
     host_checks_too: bool = False  # on the CPU, torch refuses all that the rule does, harmlessly
+
+
+class ArgumentNames:
+    """Names a call's arguments as the op's schema does, which is how a rule reads them."""
+
+    def __init__(self, schema: Any) -> None:
+        self._names = [each.name for each in schema.arguments]
+        self._defaults = {
+            p.name: p.default_value for p in schema.arguments if p.has_default_value()
+        }
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
+        return SimpleNamespace(**{**self._defaults, **dict(zip(self._names, args)), **kwargs})
 
 
 def _aten(rule: Rule, names: str, public: str | None = None, *, host_too: bool = False) -> Check:
@@ -86,7 +100,8 @@ def _one_hot(a: Any) -> Requirements:
 
 def _binary_cross_entropy(a: Any) -> Requirements:
     yield Requirement.between("input", a.self, 0, 1, "bce-input")
-    yield Requirement.between("target", a.target, 0, 1, "bce-target")
+    if torch_compat.VERSION >= (2, 1):  # before that CUDA takes any target, and jobs rely on it
+        yield Requirement.between("target", a.target, 0, 1, "bce-target")
 
 
 def _embedding(a: Any) -> Requirements:
@@ -131,7 +146,7 @@ def _gather_scatter(a: Any) -> Requirements:
         mine <= its or dim == a.dim % len(sizes[0]) for dim, (mine, its) in enumerate(zip(*sizes))
     )
     source = getattr(a, "src", None)
-    if source is not None:
+    if isinstance(source, Tensor):
         fits &= source.dtype is a.self.dtype and len(source.shape or (1,)) == len(sizes[0])
         fits &= all(mine <= its for mine, its in zip(sizes[0], source.shape))
     if fits and _takes_output(a, a.self.dtype):

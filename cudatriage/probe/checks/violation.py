@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ..context.job_objects import JobObjects
-from ..hooks.ops import tensors_in
 from ..protocol.pinpoint import Frame
+from ..tensors import tensors_in
 from ..torch_compat import Op
 from .requirement import Requirement
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import itertools
 import linecache
@@ -130,7 +131,7 @@ def as_passed(tensor: Tensor, argument: str, stack: LiveFrames) -> Tensor:
 
 def variable_name(tensor: Tensor, frame: FrameType) -> str | None:
     """What the frame calls this tensor, preferring a name in the statement that is running."""
-    named = [(ast.unparse(node), _look_up(node, frame)) for node in _expressions(frame)]
+    named = [_look_up(node, frame) for node in _expressions(frame)]
     named = [(name, value) for name, value in named if is_dense_tensor(value)]
     local = [(name, value) for name, value in frame.f_locals.items() if is_dense_tensor(value)]
     return next(
@@ -159,25 +160,32 @@ def _expressions(frame: FrameType) -> Iterator[ast.expr]:
     around = [
         node
         for node in ast.walk(tree)
-        if isinstance(node, ast.expr) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+        if isinstance(node, ast.expr) and node.lineno <= frame.f_lineno <= _last_line(node)
     ]
     for node in itertools.chain.from_iterable(map(ast.walk, around)):
         if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
             yield node
 
 
-def _look_up(node: ast.expr, frame: FrameType) -> Any:
-    """The value of `a`, `a.b` or `a["b"]`, found without running any of the user's code."""
+def _last_line(node: ast.expr) -> int:
+    lines = (getattr(each, "lineno", 0) for each in ast.walk(node))
+    return getattr(node, "end_lineno", None) or max(lines)  # Python 3.7 does not record the end
+
+
+def _look_up(node: ast.expr, frame: FrameType) -> tuple[str, Any]:
+    """The text and value of `a`, `a.b` or `a["b"]`, found without running the user's code."""
     if isinstance(node, ast.Name):
-        return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
+        return node.id, frame.f_locals.get(node.id, frame.f_globals.get(node.id))
     if isinstance(node, ast.Attribute):
-        owner = _look_up(node.value, frame)
-        if isinstance(owner, Module) and node.attr in torch_compat.module_buffers(owner):
-            return torch_compat.module_buffers(owner)[node.attr]
-        return inspect.getattr_static(owner, node.attr, None)
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        owner, key = _look_up(node.value, frame), node.slice.value
-        if type(owner) in (list, tuple):
-            owner = dict(enumerate(owner))
-        return dict.get(owner, key) if isinstance(owner, dict) else None
-    return None
+        text, owner = _look_up(node.value, frame)
+        buffers = torch_compat.module_buffers(owner) if isinstance(owner, Module) else {}
+        value = buffers.get(node.attr, inspect.getattr_static(owner, node.attr, None))
+        return f"{text}.{node.attr}", value
+    if isinstance(node, ast.Subscript):
+        text, owner = _look_up(node.value, frame)
+        owner = dict(enumerate(owner)) if type(owner) in (list, tuple) else owner
+        with contextlib.suppress(TypeError, ValueError):  # the key is no constant, or it is no dict
+            is_boxed = type(node.slice).__name__ == "Index"  # as it is before Python 3.9
+            key = ast.literal_eval(vars(node.slice)["value"] if is_boxed else node.slice)
+            return f"{text}[{key!r}]", dict.get(owner, key)
+    return "", None

@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import List
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -32,7 +33,7 @@ _TORCH_AND_OURS = (os.path.join(os.path.dirname(torch.__file__), ""), PROBE_FOLD
 _WAITS_FOR_THREADS = ("_engine_run_backward", "backward", "grad", "parallel_apply")
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__init__")
 
-LiveFrames = list[FrameType]  # innermost first
+LiveFrames = List[FrameType]  # innermost first
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,7 +54,7 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=4096)
 def is_library_file(filename: str) -> bool:
-    """Of an installed package other than torch."""
+    """Whether the file belongs to an installed package other than torch."""
     return code_owner.is_installed(filename) and not filename.startswith(_TORCH_AND_OURS)
 
 
@@ -101,7 +102,7 @@ def job_stack() -> LiveFrames:
 
 
 def _without_ours(frames: Iterable[FrameType]) -> LiveFrames:
-    """What a call passed through on its way to our tracer, or on from our kernels, goes too."""
+    """Leave out the probe's frames, and those of torch that only lead to them or from them."""
     stack, called_ours = [], False
     for frame in frames:
         module = frame.f_globals.get("__name__")
@@ -116,8 +117,9 @@ def source_line(filename: str, line: int) -> str | None:
     return linecache.getline(filename, line).strip() or None
 
 
-def describe(frame: FrameType) -> Frame:
-    file, line = frame.f_code.co_filename, frame.f_lineno
+def describe(frame: FrameType, line: int | None = None) -> Frame:
+    """The frame as plain data, at the line that it is running unless another is given."""
+    file, line = frame.f_code.co_filename, line or frame.f_lineno
     return Frame(file, line, frame.f_code.co_name, source_line(file, line), is_user(frame))
 
 
@@ -130,6 +132,6 @@ def in_dataset_code(stack: LiveFrames) -> bool:
 
 
 def may_catch_index_error(stack: LiveFrames) -> bool:
-    """The user's code names that error, or is a `__getitem__`, which ends a loop by raising it."""
+    """Whether the user's code names IndexError, or is a `__getitem__`, which ends loops by it."""
     codes = (frame.f_code for frame in filter(is_user, stack))
     return any("IndexError" in code.co_names or code.co_name == "__getitem__" for code in codes)

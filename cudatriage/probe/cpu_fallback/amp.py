@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .. import torch_compat
+from ..replacing import Function
 from . import autocast_rules
-from .patching import Function, note, replace, wrap
+from .patching import note, replace, wrap
 from .placement import fake_device_storages, is_gpu
 
 _CAST = "CUDA autocast ran as CPU autocast, with CUDA's casting rules added."
@@ -30,7 +31,7 @@ def install() -> None:
             wrap(torch, name, _autocast_setting)
         wrap(*torch_compat.CAST_INPUTS, _cast_inputs)
     else:
-        wrap(torch, "is_autocast_enabled", lambda real: lambda: real() or autocast_rules.in_force())
+        wrap(torch, "is_autocast_enabled", lambda real: real() or autocast_rules.in_force())
         wrap(*torch_compat.OLD_CAST_INPUTS, _old_cast_inputs)
     wrap(torch, "get_autocast_gpu_dtype", _gpu_dtype)
     if _CPU_HAS_AMP:
@@ -39,23 +40,21 @@ def install() -> None:
         _enable_old_scaler()
 
 
-def _autocast(original: Function) -> Function:
-    def init(
-        self: torch.autocast,
-        device_type: str,
-        dtype: torch.dtype | None = None,
-        enabled: bool = True,
-        cache_enabled: bool | None = None,
-    ) -> None:
-        if is_gpu(device_type):
-            device_type, dtype = "cpu", dtype or torch.get_autocast_gpu_dtype()
-            dtype, enabled = _as_cuda_would(dtype, enabled)
-        elif device_type == "cpu" and dtype is not None and fake_device_storages.in_use:
-            # Most likely `device_type=x.device.type`, which would have been "cuda".
-            dtype, enabled = _as_cuda_would(dtype, enabled)
-        original(self, device_type, dtype, enabled, cache_enabled)
-
-    return init
+def _autocast(
+    original: Function,
+    context: torch.autocast,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
+) -> None:
+    if is_gpu(device_type):
+        device_type, dtype = "cpu", dtype or torch.get_autocast_gpu_dtype()
+        dtype, enabled = _as_cuda_would(dtype, enabled)
+    elif device_type == "cpu" and dtype is not None and fake_device_storages.in_use:
+        # Most likely `device_type=x.device.type`, which would have been "cuda".
+        dtype, enabled = _as_cuda_would(dtype, enabled)
+    original(context, device_type, dtype, enabled, cache_enabled)
 
 
 def _as_cuda_would(dtype: torch.dtype, enabled: bool) -> tuple[torch.dtype, bool]:
@@ -69,52 +68,36 @@ def _as_cuda_would(dtype: torch.dtype, enabled: bool) -> tuple[torch.dtype, bool
     return dtype, True
 
 
-def _autocast_setting(original: Function) -> Function:
+def _autocast_setting(original: Function, device_type: str = "cuda", *args: Any) -> Any:
     """While a mapped autocast is on, questions about CUDA's are questions about the CPU's."""
-
-    def setting(device_type: str = "cuda", *args: Any) -> Any:
-        if device_type == "cuda" and autocast_rules.in_force():
-            device_type = "cpu"
-        return original(device_type, *args)
-
-    return setting
+    if device_type == "cuda" and autocast_rules.in_force():
+        device_type = "cpu"
+    return original(device_type, *args)
 
 
-def _gpu_dtype(original: Function) -> Function:
-    def gpu_dtype() -> Any:
-        if autocast_rules.in_force():
-            return autocast_rules.low_precision()
-        return (
-            torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else original()
-        )
-
-    return gpu_dtype
+def _gpu_dtype(original: Function) -> Any:
+    if autocast_rules.in_force():
+        return autocast_rules.low_precision()
+    return torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else original()
 
 
-def _cast_inputs(original: Function) -> Function:
-    """Behind `custom_fwd(cast_inputs=...)`."""
-    return lambda value, device_type, dtype: original(
-        value, "cpu" if device_type == "cuda" else device_type, dtype
-    )
+def _cast_inputs(original: Function, value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    """torch calls this for `custom_fwd(cast_inputs=...)`."""
+    return original(value, "cpu" if device_type == "cuda" else device_type, dtype)
 
 
-def _old_cast_inputs(original: Function) -> Function:
-    return lambda value, dtype: (
-        value.to(dtype) if autocast_rules.castable(value) else original(value, dtype)
-    )
+def _old_cast_inputs(original: Function, value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if autocast_rules.castable(value) else original(value, dtype)
 
 
-def _scaler(original: Function) -> Function:
-    def init(self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
-        original(self, "cpu" if is_gpu(device) else device, *args, **kwargs)
-        if is_gpu(device) and self.is_enabled():
-            note(_SCALED)
-
-    return init
+def _scaler(original: Function, scaler: Any, device: Any = "cuda", *args: Any, **more: Any) -> None:
+    original(scaler, "cpu" if is_gpu(device) else device, *args, **more)
+    if is_gpu(device) and scaler.is_enabled():
+        note(_SCALED)
 
 
 def _enable_old_scaler() -> None:
-    """Its asserts on `is_cuda` pass as any others do; its two kernels are written out here."""
+    """Give the GradScaler of torch 2.1 and 2.2 the two kernels that it lacks on the CPU."""
     replace(torch.cuda.amp.grad_scaler, "amp_definitely_not_available", lambda: False)
     replace(*torch_compat.UNSCALE_GRADIENTS, _unscale)
     replace(*torch_compat.UPDATE_SCALE, _update_scale)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from .. import torch_compat
-from ..torch_compat import tree_flatten, tree_map
-from .patching import Function
+from ..replacing import Function
+from ..tensors import map_arguments, tensors_in
 
 _LOW_PRECISION = """
     _convolution addmv addr chain_matmul convolution einsum gru_cell linalg_multi_dot lstm_cell mv
@@ -71,7 +71,7 @@ def castable(value: Any) -> bool:
 
 
 def _widest(arguments: Any) -> torch.dtype:
-    dtypes = {value.dtype for value in tree_flatten(arguments)[0] if castable(value)}
+    dtypes = {value.dtype for value in tensors_in(arguments, {}) if castable(value)}
     return torch.float32 if torch.float32 in dtypes else low_precision()
 
 
@@ -83,7 +83,7 @@ def _kernel(name: str, choose_dtype: Function) -> Function:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = choose_dtype(args)
         with torch_compat.without_keys(autocast):
-            args, kwargs = tree_map(lambda x: x.to(dtype) if castable(x) else x, (args, kwargs))
+            args, kwargs = map_arguments(lambda x: x.to(dtype) if castable(x) else x, args, kwargs)
             return op(*args, **kwargs)
 
     return kernel

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 _NO_DEVICE = (
     r"not compiled with (CUDA|GPU)|not linked with support for cuda|without ATen_cuda"
     r"|no NVIDIA driver|No CUDA GPUs are available|CUDA driver version is insufficient"
+    r"|no CUDA-capable device|Device type CUDA is not supported|CUDA not enabled"
     r"|Cannot access accelerator device|instantiate dummy base class"
-    r"|lib(cuda|cudart|c10_cuda|torch_cuda|nvidia-ml)\.so"
+    r"|lib(cud\w+|c10_cuda|torch_cuda|nvidia-ml)\.so"
     r"|NVML Shared Library|CUDA_HOME|No CUDA runtime|has no attribute '_cuda_"
     r"|from the 'CUDA' backend|cuda:\d+ but \w+ cpu"
 )

@@ -1,4 +1,4 @@
-"""Moves between host and "device", pinned memory, and the `torch.cuda.FloatTensor` types."""
+"""Moves between host and "device", pinning, loading, and the `torch.cuda.FloatTensor` types."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import torch_compat
-from . import device_attributes
-from .patching import Function, note, replace, stand_in_class, wrap
+from ..replacing import Function
+from .patching import note, replace, stand_in_class, wrap
 from .placement import (
     DEVICE,
     HOST,
@@ -21,10 +21,9 @@ from .placement import (
 )
 
 PINNED = "Pinned memory was ordinary memory."
-
-_TYPE_NAMES = """
-    BFloat16 Bool Byte Char Double Float Half Int Long Short
-""".split()
+_LOADED = "Checkpoints meant for the GPU were loaded on the CPU."
+_AHEAD_OF_CUDA = 19  # torch tries its loaders from the lowest number, and CUDA's is 20
+_TYPE_NAMES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
 
 
 def install() -> None:
@@ -32,33 +31,31 @@ def install() -> None:
     wrap(torch.Tensor, "cpu", _cpu)
     wrap(torch.Tensor, "type", _type)
     wrap(torch.Tensor, "type_as", _type_as)
-    replace(torch.Tensor, "cuda", _cuda)
+    wrap(torch.Tensor, "cuda", _cuda)
     replace(torch.Tensor, "pin_memory", _pin_memory)
     replace(torch.Tensor, "record_stream", lambda tensor, stream: None)
     wrap(*torch_compat.PARSE_TO, _parse_to)
-    wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    wrap(torch, "set_default_tensor_type", lambda choose, kind: choose(_host_type(kind) or kind))
     for name in _TYPE_NAMES:
         setattr(torch.cuda, f"{name}Tensor", _cuda_type(f"{name}Tensor"))
-    # A lazy module's parameters refuse every method that is not on this list.
-    torch_compat.lazy_tensor_methods.extend([torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.cuda])
-    fake_device_storages.on_first_use.append(device_attributes.install)
+    torch.serialization.register_package(_AHEAD_OF_CUDA, lambda storage: None, _restore)
+    for storage_class in torch_compat.STORAGE_CLASSES:
+        replace(storage_class, "cuda", _keep)  # as in map_location=lambda s, _: s.cuda()
+    wrap(torch.jit, "load", _load_script)
 
 
-def _to(original: Function) -> Function:
-    def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        target = kwargs.get("device", args[0] if args else None)
-        to_gpu = is_gpu(target)
-        if to_gpu:
-            args, kwargs = _to_host(args, kwargs)
-        result = original(self, *args, **kwargs)
-        if to_gpu or (isinstance(target, torch.Tensor) and seems_on_device(target)):
-            return finish_move_to_device(self, result)
-        # Only the word is a sure move: a torch.device("cpu") may be another tensor's `.device`.
-        if type(target) is str and target == "cpu":
-            return _finish_move_to_host(self, result)
-        return result
-
-    return to
+def _to(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    target = kwargs.get("device", args[0] if args else None)
+    to_gpu = is_gpu(target)
+    if to_gpu:
+        args, kwargs = _to_host(args, kwargs)
+    result = original(tensor, *args, **kwargs)
+    if to_gpu or (isinstance(target, torch.Tensor) and seems_on_device(target)):
+        return finish_move_to_device(tensor, result)
+    # Only the word is a sure move: a torch.device("cpu") may be another tensor's `.device`.
+    if type(target) is str and target == "cpu":
+        return _finish_move_to_host(tensor, result)
+    return result
 
 
 def _to_host(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -70,15 +67,16 @@ def _to_host(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 def _finish_move_to_host(source: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
     if converted is source and source in fake_device_storages:
         converted = copy(source)
-    brought_to_host[converted] = True
+    brought_to_host[id(converted)] = converted
     return converted
 
 
-def _cpu(original: Function) -> Function:
-    return lambda self, *args, **kwargs: _finish_move_to_host(self, original(self, *args, **kwargs))
+def _cpu(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _finish_move_to_host(tensor, original(tensor, *args, **kwargs))
 
 
 def _cuda(
+    original: Function,
     tensor: torch.Tensor,
     device: Any = None,
     non_blocking: bool = False,
@@ -92,16 +90,12 @@ def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     return copy(tensor)
 
 
-def _parse_to(original: Function) -> Function:
+def _parse_to(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Module.to reads its arguments with this, and hands the device on to Tensor.to."""
-
-    def parse_to(*args: Any, **kwargs: Any) -> Any:
-        if not is_gpu(kwargs.get("device", args[0] if args else None)):
-            return original(*args, **kwargs)
-        args, kwargs = _to_host(args, kwargs)
-        return (DEVICE, *original(*args, **kwargs)[1:])
-
-    return parse_to
+    if not is_gpu(kwargs.get("device", args[0] if args else None)):
+        return original(*args, **kwargs)
+    args, kwargs = _to_host(args, kwargs)
+    return (DEVICE, *original(*args, **kwargs)[1:])
 
 
 def _cuda_type(name: str) -> type:
@@ -120,23 +114,29 @@ def _host_type(tensor_type: Any) -> Any:
     return getattr(tensor_type, "host_type", None)
 
 
-def _type(original: Function) -> Function:
-    def type_(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        host_type = _host_type(dtype)
-        if host_type is None:
-            return original(self, dtype, *args, **kwargs)
-        return finish_move_to_device(self, original(self, host_type, *args, **kwargs))
-
-    return type_
+def _type(original: Function, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    host_type = _host_type(dtype)
+    if host_type is None:
+        return original(tensor, dtype, *args, **kwargs)
+    return finish_move_to_device(tensor, original(tensor, host_type, *args, **kwargs))
 
 
-def _type_as(original: Function) -> Function:
-    def type_as(self: torch.Tensor, other: torch.Tensor) -> Any:
-        result = original(self, other)
-        return finish_move_to_device(self, result) if other in fake_device_storages else result
-
-    return type_as
+def _type_as(original: Function, tensor: torch.Tensor, other: torch.Tensor) -> Any:
+    result = original(tensor, other)
+    return finish_move_to_device(tensor, result) if other in fake_device_storages else result
 
 
-def _set_default_tensor_type(original: Function) -> Function:
-    return lambda tensor_type: original(_host_type(tensor_type) or tensor_type)
+def _restore(storage: Any, location: str) -> Any:
+    return _keep(storage) if is_gpu(location) else None
+
+
+def _keep(storage: Any, *args: Any, **kwargs: Any) -> Any:
+    note(_LOADED)
+    return storage
+
+
+def _load_script(load: Function, f: Any, map_location: Any = None, *args: Any, **more: Any) -> Any:
+    if is_gpu(map_location):
+        note(_LOADED)
+    to_host = map_location is None or is_gpu(map_location)
+    return load(f, "cpu" if to_host else map_location, *args, **more)

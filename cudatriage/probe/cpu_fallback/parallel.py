@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_compat
-from .patching import Function, called_by_torch, note, replace, wrap
+from ..replacing import Function
+from .patching import called_by_torch, note, replace, wrap
 
 _GLOO = "Collectives ran on gloo instead of NCCL."
 _ONE_REPLICA = "DataParallel ran one replica on the whole batch."
@@ -27,11 +28,12 @@ def install() -> None:
     c10d = [dist.distributed_c10d]
     for name in ("init_process_group", "new_group", "barrier"):
         wrap(dist, name, _on_gloo, also=c10d)
-    wrap(dist, "all_reduce", _with_average, also=c10d)
+    if hasattr(dist.ReduceOp, "AVG"):
+        wrap(dist, "all_reduce", _with_average, also=c10d)
     for name in ("all_gather_into_tensor", "all_gather_single"):
         replace(dist, name, _gather_into, also=c10d)
     wrap(dist, "destroy_process_group", _once_idle, also=c10d)
-    wrap(dist, "is_nccl_available", lambda real: lambda: real() or not called_by_torch())
+    wrap(dist, "is_nccl_available", lambda real: real() or not called_by_torch())
     wrap(DistributedDataParallel, "__init__", _on_gloo)
     if hasattr(dist, "DeviceMesh"):
         wrap(dist.DeviceMesh, "__init__", _mesh)
@@ -39,12 +41,9 @@ def install() -> None:
     replace(torch.nn.SyncBatchNorm, "forward", _batch_norm)
 
 
-def _data_parallel(original: Function) -> Function:
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        note(_ONE_REPLICA)
-        original(self, *args, **kwargs)  # which, finding no GPU, leaves the module as it is
-
-    return init
+def _data_parallel(original: Function, *args: Any, **kwargs: Any) -> None:
+    note(_ONE_REPLICA)
+    original(*args, **kwargs)  # which, finding no GPU, leaves the module as it is
 
 
 def _call_once(
@@ -59,56 +58,42 @@ def _call_once(
     return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **(module_kwargs or {}))
 
 
-def _on_gloo(original: Function) -> Function:
-    signature = inspect.signature(original)
-    starts_the_job = original.__name__ == "init_process_group"
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        for name in _GPU_ARGUMENTS:
-            bound.arguments.pop(name, None)
-        backend = bound.arguments.get("backend")
-        if "nccl" in str(backend).lower() or (starts_the_job and backend is None):
-            note(_GLOO)
-            bound.arguments["backend"] = "gloo"
-        return original(*bound.args, **bound.kwargs)
-
-    return call
+def _on_gloo(original: Function, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    for name in _GPU_ARGUMENTS:
+        bound.arguments.pop(name, None)
+    backend, starts_the_job = (
+        bound.arguments.get("backend"),
+        original.__name__ == "init_process_group",
+    )
+    if "nccl" in str(backend).lower() or (starts_the_job and backend is None):
+        note(_GLOO)
+        bound.arguments["backend"] = "gloo"
+    return original(*bound.args, **bound.kwargs)
 
 
-def _once_idle(original: Function) -> Function:
+def _once_idle(original: Function, *args: Any, **kwargs: Any) -> Any:
     """torch 2.1 deadlocks if it ends a gloo group whose thread is waiting for the GIL."""
-
-    def destroy(*args: Any, **kwargs: Any) -> Any:
-        time.sleep(0.25)  # that thread only has to free the last collective's tensors
-        return original(*args, **kwargs)
-
-    return destroy
+    time.sleep(0.25)  # that thread only has to free the last collective's tensors
+    return original(*args, **kwargs)
 
 
-def _mesh(original: Function) -> Function:
-    def init(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        original(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
-
-    return init
+def _mesh(original: Function, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    original(mesh, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
 
-def _with_average(original: Function) -> Function:
-    """Older gloo has no ReduceOp.AVG."""
-
-    def all_reduce(
-        tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
-        if op != dist.ReduceOp.AVG:
-            return original(tensor, op, group, async_op)
-        work = original(tensor, dist.ReduceOp.SUM, group, async_op)
+def _with_average(
+    original: Function, tensor: Any, op: Any = None, group: Any = None, async_op: bool = False
+) -> Any:
+    """An `all_reduce` that takes ReduceOp.AVG, which older gloo lacks."""
+    if op is not None and op != dist.ReduceOp.AVG:
+        return original(tensor, op, group, async_op)
+    work = original(tensor, dist.ReduceOp.SUM, group, async_op)
+    if op is not None and dist.get_rank(group) >= 0:
         if work is not None:
             work.wait()
-        if dist.get_rank(group) >= 0:
-            tensor.detach().div_(dist.get_world_size(group))
-        return work
-
-    return all_reduce
+        tensor.detach().div_(dist.get_world_size(group))
+    return work
 
 
 def _gather_into(

@@ -14,8 +14,7 @@ import torch
 
 from .. import torch_compat
 from ..context.stack import is_user_file
-
-Function = Callable[..., Any]
+from ..replacing import Around, Function, replace_method
 
 _TORCH_AND_PROBE = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -30,7 +29,7 @@ def report_changes_to(listener: Callable[[str], None]) -> None:
     _listeners.append(listener)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def note(change: str) -> None:
     """Report a change; the cache makes that happen once."""
     for listener in _listeners:
@@ -43,7 +42,7 @@ class Caller(enum.Enum):
     USER = enum.auto()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def author_of(filename: str) -> Caller:
     if filename.startswith(_TORCH_AND_PROBE) and filename != _TORCHRUN:
         return Caller.TORCH
@@ -51,37 +50,33 @@ def author_of(filename: str) -> Caller:
 
 
 def called_by_torch() -> bool:
-    """Whether the function that asks was itself called from torch."""
-    return author_of(sys._getframe(2).f_code.co_filename) is Caller.TORCH
+    """Whether torch made the call that the asking function, given to `wrap`, is serving."""
+    return author_of(sys._getframe(3).f_code.co_filename) is Caller.TORCH
 
 
-def wrap(
-    owner: Any, name: str, make: Callable[[Function], Function], also: Iterable[Any] = ()
-) -> None:
-    """Replace `owner.name` with `make(original)`, where this torch has it.
+def wrap(owner: Any, name: str, around: Around, also: Iterable[Any] = ()) -> None:
+    """Have each call of `owner.name` go to `around(original, ...)`, where this torch has it.
 
     `also` lists other namespaces that may hold the same function under the same name.
     """
     original = getattr(owner, name, None)
-    if original is None:
+    if owner is None or original is None:
         return
-    wrapper = functools.wraps(original)(make(original))
-    # Pickle finds a function by these two names, and TorchScript finds a builtin by identity.
+    wrapper = replace_method(owner, name, around)
+    # Pickle finds a function by these two names.
     if isinstance(owner, type):
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
     else:
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-    builtin = torch_compat.find_jit_builtin(original)
-    if builtin is not None:
-        torch_compat.register_jit_builtin(wrapper, builtin)
-    for namespace in (owner, *also):
+    torch_compat.list_beside(original, wrapper)
+    for namespace in also:
         if getattr(namespace, name, None) is original:
             setattr(namespace, name, wrapper)
 
 
 def replace(owner: Any, name: str, function: Function, also: Iterable[Any] = ()) -> None:
     """Like `wrap`, for a stand-in that has no use for the original."""
-    wrap(owner, name, lambda _: lambda *args, **kwargs: function(*args, **kwargs), also)
+    wrap(owner, name, lambda _, *args, **kwargs: function(*args, **kwargs), also)
 
 
 def vary_by_reader(module: ModuleType, name: str, substitute: Callable[[FrameType], Any]) -> None:
@@ -91,7 +86,9 @@ def vary_by_reader(module: ModuleType, name: str, substitute: Callable[[FrameTyp
 
     def hook(attribute: str) -> Any:
         if attribute == name:
-            return real if called_by_torch() else substitute(sys._getframe(1)) or real
+            reader = sys._getframe(1)
+            is_torch = author_of(reader.f_code.co_filename) is Caller.TORCH
+            return real if is_torch else substitute(reader) or real
         if next_hook is None:
             raise AttributeError(f"module {module.__name__!r} has no attribute {attribute!r}")
         return next_hook(attribute)

@@ -7,12 +7,12 @@ results of every op as well would cost more than the whole probe.
 from __future__ import annotations
 
 import threading
+import weakref
 from numbers import Integral
 from typing import Any, Callable
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_compat
 from .patching import note
@@ -20,7 +20,6 @@ from .patching import note
 HOST = torch.device("cpu")
 # Equal to HOST, so torch runs on it; told apart by identity, so a move to it still copies.
 DEVICE = torch.device("cpu")
-LAZY = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 _MOVED = "Tensors and modules meant for the GPU stayed on the CPU; each move still made a copy."
 _FIRST_SWEEP = 256
@@ -36,10 +35,10 @@ def is_gpu(device: Any) -> bool:
     return kind is not bool and isinstance(device, Integral)
 
 
-def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+def _storage(tensor: torch.Tensor) -> Any:
     try:
         with torch_compat.without_torch_function():
-            return tensor.untyped_storage()
+            return torch_compat.storage_of(tensor)
     except RuntimeError:  # sparse, or wrapped by vmap
         return None
 
@@ -87,21 +86,22 @@ class FakeDeviceStorages:
 
 
 fake_device_storages = FakeDeviceStorages()
-brought_to_host: Any = WeakIdKeyDictionary()  # the results of `.cpu()`
+# The results of `.cpu()`, by their id.
+brought_to_host: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def seems_on_device(tensor: torch.Tensor) -> bool:
-    """Known to be there, or computed from weights in a job that uses the "device"."""
+    """Whether the tensor is known to be on the "device", or comes from weights that may be."""
     return tensor in fake_device_storages or (
         fake_device_storages.in_use and tensor.grad_fn is not None
     )
 
 
 def is_on_device(tensor: torch.Tensor) -> bool | None:
-    """None where it may be: the result of an op is not followed, and most tensors are one."""
+    """Whether a GPU would hold the tensor. None for most results of ops, which are not followed."""
     if seems_on_device(tensor):
         return True
-    return None if fake_device_storages.in_use and tensor not in brought_to_host else False
+    return None if fake_device_storages.in_use and id(tensor) not in brought_to_host else False
 
 
 def finish_move_to_device(source: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
@@ -115,6 +115,6 @@ def finish_move_to_device(source: torch.Tensor, converted: torch.Tensor) -> torc
 
 def copy(tensor: torch.Tensor) -> torch.Tensor:
     # torch.jit.trace runs twice, and fails if only one of the runs copies.
-    if torch_compat.jit_tracing_state() or isinstance(tensor, LAZY):
+    if torch_compat.jit_tracing_state() or isinstance(tensor, torch_compat.LazyTensor or ()):
         return tensor
     return tensor.to(HOST, copy=True)

@@ -1,4 +1,7 @@
-"""The queries and settings of `torch.cuda` and `torch.accelerator`, answered for a made-up GPU."""
+"""The queries, settings and streams of `torch.cuda` and `torch.accelerator`, for a made-up GPU.
+
+Work on the CPU is done when its call returns, so no stream or event ever waits.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,18 @@ import linecache
 import os
 import re
 import sys
+import time
 import types
 from typing import Any
 
 import torch
 
 from .. import torch_compat
-from .patching import Function, called_by_torch, note, replace, stand_in_class, vary_by_reader, wrap
+from ..replacing import Around, Function
+from .patching import called_by_torch, note, replace, stand_in_class, vary_by_reader, wrap
 
 _AVAILABLE = "torch.cuda reported a GPU that is not there, with made-up properties."
+_IN_ORDER = "CUDA streams and events did nothing: all work ran in program order."
 _GPU_COUNT = "CUDATRIAGE_FALLBACK_GPUS"
 _MEMORY = 80 * 2**30
 _PROPERTIES = types.SimpleNamespace(
@@ -61,35 +67,87 @@ _CONSTANTS = {
 _current = types.SimpleNamespace(index=0)
 
 
+class FakeEvent:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        note(_IN_ORDER)
+        self._seconds = 0.0
+
+    def record(self, stream: FakeStream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: FakeEvent) -> float:
+        return (end_event._seconds - self._seconds) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: FakeStream | None = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class FakeStream(contextlib.nullcontext):  # type: ignore[type-arg]
+    cuda_stream = stream_id = device_index = priority = 0
+    device = torch.device("cuda", 0)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        note(_IN_ORDER)
+        super().__init__(self)
+
+    def record_event(self, event: FakeEvent | None = None) -> FakeEvent:
+        event = event or FakeEvent()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_event(self, event: FakeEvent) -> None:
+        pass
+
+    def wait_stream(self, stream: FakeStream) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
 def install() -> None:
     for name, value in _CONSTANTS.items():
-        answer(name, _constant(value))
-    answer("memory_stats", lambda *_, **__: collections.defaultdict(int))
-    answer("memory_snapshot", lambda *_, **__: [])
-    answer("initial_seed", torch.initial_seed)
-    answer("get_rng_state", _rng_state)
-    answer("get_rng_state_all", lambda: [_rng_state() for _ in range(_device_count())])
+        _answer(name, _constant(value))
+    _answer("memory_stats", lambda *_, **__: collections.defaultdict(int))
+    _answer("memory_snapshot", lambda *_, **__: [])
+    _answer("initial_seed", torch.initial_seed)
+    _answer("get_rng_state", _rng_state)
+    _answer("get_rng_state_all", lambda: [_rng_state() for _ in range(_device_count())])
     for name in ("current_device", "current_device_index", "current_device_idx"):
-        answer(name, lambda: _current.index)
+        _answer(name, lambda: _current.index)
     for name in ("set_device", "set_device_index", "set_device_idx"):
-        answer(name, _set_device)
+        _answer(name, _set_device)
     replace(torch.cuda, "get_device_capability", _constant((_PROPERTIES.major, _PROPERTIES.minor)))
     for name in torch_compat.CUDA_DEVICE_SWITCHES:
         replace(torch.cuda, name, _exchange_device)
+    if torch_compat.VERSION < (2, 0):  # which has no such switches, and calls the driver
+        replace(torch.cuda.device, "__enter__", _constant(None))
+        replace(torch.cuda.device, "__exit__", _constant(False))
     wrap(torch.cuda.device, "__init__", _select_device)
     torch.cuda.default_generators = tuple(torch.Generator() for _ in range(_device_count()))  # type: ignore[assignment]
     # Attention backends that only CUDA has may be asked for alone: keep one that always works.
-    wrap(*torch_compat.ALLOW_PLAIN_ATTENTION, lambda real: lambda enabled: real(True))
+    wrap(*torch_compat.ALLOW_PLAIN_ATTENTION, lambda allow, enabled: allow(True))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, _constant(0))
     for name in ("start", "stop"):
         replace(torch.cuda.profiler, name, _constant(None))
     _claim_a_gpu()
-    if torch.version.cuda is None and torch.version.hip is None:
-        _pass_for_a_cuda_build()
+    _make_up_streams()
 
 
-def answer(name: str, function: Function) -> None:
+def _answer(name: str, function: Function) -> None:
     """Replace `name` in each of the modules that have it."""
     replace(torch.cuda, name, function, also=[torch.cuda.memory, torch.cuda.random])
     if not hasattr(torch.cuda, name):
@@ -120,8 +178,20 @@ def _claim_a_gpu() -> None:
         torch.accelerator.device_index = contextlib.nullcontext  # type: ignore[misc, assignment]
 
 
-def _pass_for_a_cuda_build() -> None:
-    """A CPU build has no CUDA version, which TF32 needs, and refuses `torch.device(0)`."""
+def _make_up_streams() -> None:
+    for name, stand_in in (("Event", FakeEvent), ("Stream", FakeStream)):
+        base = torch_compat.stream_base_class(name)
+        setattr(torch.cuda, name, type(name, (stand_in, base), {}) if base else stand_in)
+    _answer("current_stream", torch.cuda.Stream)
+    _answer("default_stream", torch.cuda.Stream)
+    _answer("set_stream", lambda stream: None)
+    _answer("stream", lambda stream: contextlib.nullcontext())
+
+
+def pass_for_a_cuda_build() -> None:
+    """Give a CPU build a CUDA version, which TF32 needs, and let it take `torch.device(0)`."""
+    if torch.version.cuda is not None or torch.version.hip is not None:
+        return
     real = torch.device
 
     def build(*args: Any, **kwargs: Any) -> torch.device:
@@ -139,23 +209,20 @@ def _pass_for_a_cuda_build() -> None:
     )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _may_pass_a_number(filename: str, line: int) -> bool:
     """Only such lines get the stand-in: annotations and `type(x) is` need the real class."""
     return bool(re.search(r"torch\.device\(\w", linecache.getline(filename, line)))
 
 
-def _answer_by_caller(to_torch: Any, to_others: Function) -> Function:
-    def make(_: Function) -> Function:
-        def query(*args: Any, **kwargs: Any) -> Any:
-            if called_by_torch():
-                return to_torch
-            note(_AVAILABLE)
-            return to_others()
+def _answer_by_caller(to_torch: Any, to_others: Function) -> Around:
+    def query(*args: Any, **kwargs: Any) -> Any:
+        if called_by_torch():
+            return to_torch
+        note(_AVAILABLE)
+        return to_others()
 
-        return query
-
-    return make
+    return query
 
 
 def _constant(value: Any) -> Function:
@@ -174,9 +241,9 @@ def _set_device(device: Any) -> None:
     _exchange_device(-1 if index is None else index)
 
 
-def _select_device(original: Function) -> Function:
+def _select_device(original: Function, context: Any, device: Any) -> None:
     """`torch.cuda.device(x.device)` is given the CPU, and -1 makes it do nothing."""
-    return lambda self, device: original(self, -1 if str(device) == "cpu" else device)
+    original(context, -1 if str(device) == "cpu" else device)
 
 
 def _exchange_device(index: int) -> int:

@@ -26,20 +26,19 @@ import inspect
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from .. import torch_compat
 from ..context.stack import walk
 from ..device_assert import DeviceAssertError
+from ..tensors import Arguments, tensors_in as tensors_in
 from ..thread_state import state
 from ..torch_compat import Op
 from .every_op import ops_unseen
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Kernel = Callable[..., Any]
 
 _Key = torch_compat.DispatchKey
@@ -90,26 +89,6 @@ def overloads(name: str) -> list[Op]:
         # Named dimensions only forward to the overloads that take numbers.
         if torch_compat.has_any_kernel(op.name()) and "dimname" not in op.name().lower()
     ]
-
-
-def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from (item for item in value if isinstance(item, Tensor))
-
-
-def map_arguments(
-    change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
-    """Apply `change` to every argument, and to the items of those that are lists."""
-
-    def apply(value: Any) -> Any:
-        is_list = isinstance(value, (list, tuple))
-        return [change(item) for item in value] if is_list else change(value)
-
-    return tuple(map(apply, args)), {name: apply(value) for name, value in kwargs.items()}
 
 
 def intercept(op: Op, interceptor: Interceptor) -> None:

@@ -1,5 +1,6 @@
-"""The basic checks, for a job whose Python or torch is too old for the whole probe.
+"""The old-torch checks, for a job whose Python or torch is too old for the rest of the probe.
 
-It wraps a few of torch's Python functions, as an old torch lets nobody into its dispatcher. It
-shares `protocol/`, `files/` and most of `startup/`, so those keep to Python 3.7, as it does.
+An old torch lets nobody into its dispatcher, so a few of its Python functions are wrapped. The
+rules, the reading of the stack, the CPU fallback, `protocol/`, `files/` and most of `startup/` are
+shared, so they keep to Python 3.7. pyproject.toml lists those files.
 """

@@ -1,4 +1,4 @@
-"""Starts the basic checks in a process that has imported an old torch."""
+"""Starts the old-torch checks in a process that has imported an old torch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import torch
 from .. import torch_compat
 from ..protocol import records
 from ..protocol.versions import OLDEST_CHECKED_TORCH
-from ..replacing import Function
+from ..replacing import Function, replace_method
 from ..startup import device
 from ..startup.probed_process import ProbedProcess
 
 
 class LegacyProcess(ProbedProcess):
-    has_basic_checks = True
+    is_old_torch = True
 
     def _find_gpu(self) -> str | None:
         """An old torch starts the driver to count its GPUs, so another process asks."""
@@ -39,25 +39,22 @@ class LegacyProcess(ProbedProcess):
 
     def _start_checks(self) -> None:
         """Imported late: they need a torch that is new enough."""
-        from .cpu_mapping import CpuMapping, explain_limit
         from .describing import Describer
         from .recent_batches import RecentBatches
         from .step_count import StepCount
-        from .torch_replacing import replace_op
         from .wrapped_ops import WrappedOps
 
-        mapping = CpuMapping(self._note_fallback_change)
         if self._falls_back:
             with self._recorder.surviving("the CPU fallback"):
-                mapping.install()
-                self._explain = explain_limit
-        replace_op(torch, "compile", self._compile_with_breaks)
+                self._fall_back()
+        if hasattr(torch, "compile"):
+            replace_method(torch, "compile", self._compile_with_breaks)
         steps, batches = StepCount(self._on_step), RecentBatches()
         steps.install()
         with self._recorder.surviving("the batch's samples"):
             batches.install()
         describer = Describer(steps, batches)
-        WrappedOps(describer, self._emit, mapping if self.on_cpu else None).install()
+        WrappedOps(describer, self._emit, self._seems_on_device if self.on_cpu else None).install()
 
         def explain_subscript(error: BaseException) -> None:
             finding = describer.subscript(error)

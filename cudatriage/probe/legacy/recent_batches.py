@@ -10,27 +10,21 @@ import collections
 import contextlib
 import dataclasses
 import operator
-import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, dataloader, get_worker_info
+from torch.utils.data import IterableDataset, dataloader
 
 from .. import torch_compat
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Dataset, Pinpoint
 from ..replacing import Function, replace_method
+from ..tensors import equal, leaves
+from ..thread_state import state
 
 KEPT_BATCHES = 4
-MOST_ITEMS = 32  # of one container
-_thread = threading.local()
-
-
-def is_loading() -> bool:
-    return getattr(_thread, "is_loading", False) or get_worker_info() is not None
 
 
 class KeptBatch(NamedTuple):
@@ -67,14 +61,14 @@ class RecentBatches:
         reset(loader, *args, **options)
 
     def _deliver(self, next_batch: Function, loader: Any) -> Any:
-        was_loading, _thread.is_loading = is_loading(), True
+        was_loading, state.loading = state.loading, True
         try:
             data = next_batch(loader)
         except StopIteration:
             self._kept.clear()  # the loop's variables outlast the loop
             raise
         finally:
-            _thread.is_loading = was_loading
+            state.loading = was_loading
             tasks, awaited = self._tasks.get(loader, {}), torch_compat.loader_tasks(loader)[1]
             done = [tasks.pop(number) for number in list(tasks) if number not in awaited]
         with tolerated("keep a batch"):  # the job's own kinds of batch can raise anything
@@ -88,14 +82,15 @@ class RecentBatches:
             with contextlib.suppress(TypeError):  # a sampler's keys need not be numbers
                 indices = tuple(map(operator.index, keys if is_batched else [keys]))
         # To hold on to a tensor on the GPU would cost the job memory there.
-        fields = [(t, torch_compat.write_count(t)) for t in _tensors_in(data) if not t.is_cuda]
+        fields = [(t, torch_compat.write_count(t)) for _, t in leaves(data) if not t.is_cuda]
         is_stacked = is_batched and collate is vars(dataloader)["default_collate"]
         self._kept.append(KeptBatch(type(dataset), indices, is_stacked, fields))
 
     def add_samples(self, found: Pinpoint, values: Tensor | None, held: list[Any]) -> Pinpoint:
         """`values` is the bad tensor, and `held` the variables of the job's frames."""
         own = self._only_holder(values) if values is not None else None
-        holders = (self._only_holder(t) for value in held for t in _tensors_in(value))
+        plain = [value for value in held if isinstance(value, (Tensor, Mapping, list, tuple))]
+        holders = (self._only_holder(t) for value in plain for _, t in leaves(value, depth=2))
         batches = [own] if own else list({id(b): b for b in holders if b}.values())
         if len(batches) != 1 or batches[0].indices is None:
             return found
@@ -121,20 +116,9 @@ def _definition(kind: type) -> Dataset:
     return Dataset(kind.__name__, code and code.co_filename, code and code.co_firstlineno)
 
 
-def _tensors_in(value: object, depth: int = 3) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided and not value.is_quantized:
-            yield value
-    elif depth and isinstance(value, (Mapping, list, tuple)):
-        items = value.values() if isinstance(value, Mapping) else value
-        for _, item in zip(range(MOST_ITEMS), items):
-            yield from _tensors_in(item, depth - 1)
-
-
 def _have_same_values(field: Tensor, values: Tensor) -> bool:
-    """In the same order, whatever the device, the dtype or the shape. NaN equals NaN."""
+    """Whether they hold the same numbers in the same order, whatever the dtype or the shape."""
     with tolerated("compare a batch's values"):  # such as a tensor that has no data
         if field.numel() == values.numel() > 0:
-            one, other = (each.detach().cpu().reshape(-1).double() for each in (field, values))
-            return bool(((one == other) | (one.isnan() & other.isnan())).all())
+            return equal(field.reshape(-1), values.reshape(-1).double())
     return False

@@ -41,7 +41,7 @@ SHOWN_VARIABLES = ("CUDA_", "HIP_", "NCCL_", "TORCH_", "PYTORCH_", "CUBLAS_", "O
 
 
 class ProbedProcess:
-    has_basic_checks = False
+    is_old_torch = False  # or an old Python: either gets the old-torch checks
 
     def __init__(self, settings: Settings, recorder: Recorder, files: FileHooks | None) -> None:
         """There are no `files` under `watch`, which leaves the job as it would be alone."""
@@ -74,7 +74,7 @@ class ProbedProcess:
         variables = {k: v for k, v in os.environ.items() if k.startswith(SHOWN_VARIABLES)}
         versions = self._usage().environment
         recorder.emit(
-            records.TorchImported(versions, 0, recorder.device, variables, self.has_basic_checks)
+            records.TorchImported(versions, 0, recorder.device, variables, self.is_old_torch)
         )
         if self.on_cpu and settings.device == "cuda" and settings.supervised:
             self._halt(records.Halt("no-gpu"))
@@ -140,7 +140,7 @@ class ProbedProcess:
     def _fall_back(self) -> None:
         from .. import cpu_fallback
 
-        cpu_fallback.install(self._note_fallback_change)
+        cpu_fallback.install(self._note_fallback_change, self.is_old_torch)
         self._seems_on_device = cpu_fallback.is_on_device
         self._explain = cpu_fallback.explain
         self._hide_gpus()

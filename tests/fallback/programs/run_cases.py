@@ -1,7 +1,7 @@
 """`run_cases.py FILE`: runs FILE's `case_*` functions under the fallback.
 
 It writes outcome-PID.json: each case's traceback (null if it passed), and the changes noted.
-Like the probe, this has to run on Python 3.9 with nothing installed but torch.
+Like the probe, this has to run on Python 3.7 with nothing installed but torch.
 """
 
 import json
@@ -12,10 +12,10 @@ import traceback
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[3] / "cudatriage"))
-from probe import cpu_fallback as fallback
+from probe import cpu_fallback as fallback, torch_compat
 
 changes = []
-fallback.install(changes.append)
+fallback.install(changes.append, is_old_torch=torch_compat.VERSION < (2, 1))
 failures = {}
 for name, case in runpy.run_path(sys.argv[1], {"fallback": fallback, "changes": changes}).items():
     if name.startswith("case_"):

@@ -78,6 +78,8 @@ CALLS = {
     "embedding": lambda: F.embedding(ids, table),
     "renormed": lambda: F.embedding(ids, table, max_norm=1.0),
     "bag": lambda: F.embedding_bag(row, table, torch.tensor([0]).cuda()),
+    "bag_offsets": lambda: F.embedding_bag(ids[0], table, torch.tensor([0, 2, 1]).cuda()),
+    "unsized_one_hot": lambda: F.one_hot(row),
     "one_hot": lambda: F.one_hot(ids, num_classes=5),
     "gather": lambda: torch.gather(input=table, dim=1, index=ids),
     "gather_method": lambda: table.gather(-1, ids),

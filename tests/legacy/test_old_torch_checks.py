@@ -1,4 +1,4 @@
-"""The basic checks, on real old versions of Python and torch."""
+"""The old-torch checks, on real old versions of Python and torch."""
 
 import json
 import socket
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fallback.test_cases import assert_passed, outcomes
 from tests.rerun.jobs import BAD_RANK, LOOPBACK, SHIFTED_LABEL, saved_report
 from tests.support import ROOT, cudatriage, environment, run_script, write_script
 
@@ -25,6 +26,8 @@ BAD_CALLS = {
     "embedding": ["embedding", [1, 1], 9, 5],
     "renormed": ["embedding", [1, 1], 9, 5],
     "bag": ["embedding_bag", [1], 9, 5],
+    "bag_offsets": ["embedding_bag", [2], 1, None],
+    "unsized_one_hot": ["one_hot", [2], -1, None],
     "one_hot": ["one_hot", [1, 1], 9, 5],
     "gather": ["gather", [1, 1], 9, 5],
     "gather_method": ["gather", [1, 1], 9, 5],
@@ -41,6 +44,13 @@ BAD_LOOPS = {
     "reordered_by_collate": [[12, 13, 14, 15], None, True],
     "after_the_loop": [None, None, None],
 }
+# The cases of tests/fallback/programs/idioms.py that need nothing newer than torch 1.7.
+OLD_IDIOMS = """
+    what_is_on_the_device_is_not_copied_again a_snapshot_on_the_host_keeps_its_values
+    modules_keep_their_parameters_and_ties gradients_cross_a_move streams_and_events
+    random_numbers_come_from_the_host_stream a_pinning_loader_with_workers checkpoints
+    data_parallel other_threads
+""".split()
 CHANGES_FILES = """
 import os, pathlib, shutil, tempfile
 torch.save({}, "model.pt")
@@ -148,6 +158,13 @@ def test_a_healthy_job_computes_the_same(tmp_path, each_python):
     assert not [note for note in report["notes"] if "unchecked" in note]
 
 
+def test_the_cpu_fallback_maps_what_an_old_torch_has(each_python):
+    processes = outcomes(each_python, "idioms.py")
+    for case in OLD_IDIOMS:
+        assert_passed(f"case_{case}", processes)
+    assert any("GradScaler were off" in change for change in processes[0]["changes"])
+
+
 def test_a_bad_rank_is_named_and_its_launcher_is_no_worker(tmp_path, each_python):
     write_script(tmp_path, BAD_RANK)
     with socket.socket() as spare:
@@ -165,7 +182,7 @@ def test_a_bad_rank_is_named_and_its_launcher_is_no_worker(tmp_path, each_python
     ("line", "outcome", "value"),
     [
         ("{}['key']", "error", None),
-        ("torch.cuda.Stream()", "fallback-limit", None),
+        ("torch.cuda.ByteStorage(1)", "fallback-limit", None),
         ("torch.nn.Embedding(3, 2)(torch.tensor([3]))", "pinpoint", 3),
     ],
 )

@@ -1,13 +1,49 @@
 """Brings what an earlier release stored up to today's form, as it is read.
 
-Each function takes plain data, as parsed from the file, and only adds to it or drops what no
-longer means anything. The one exception lies in `probe/files/undo.py`, which must read the
-earliest run folders' kept files from inside a job too.
+Everything else in the package reads only today's formats.
 """
 
-from typing import Any
+import itertools
+import os
+from typing import TYPE_CHECKING, Any
 
-_RETIRED_CLUES = ("other-device", "randperm-bug", "sentinel-frames")
+if TYPE_CHECKING:
+    from cudatriage.probe.files.journal import Journal
+
+# Facts that a team's rule may still name. They count as not measured, so such a rule is undecided.
+RETIRED_FACTS = frozenset({"batch_serial", "seen", "seen_zero"})
+# Clues that were once built in. A team's file that names one is given its definition.
+_RETIRED_CLUES: dict[str, dict[str, Any]] = {
+    "other-device": {
+        "says": "A GPU other than the first is in use, which some extensions ignore",
+        "weight": 1,
+        "words": ["cuda:"],
+        "pattern": "cuda:[1-9]",
+    },
+    "randperm-bug": {
+        "says": "This line number is that of PyTorch 1.8, whose CUDA randperm could return garbage",
+        "where": "error",
+        "pattern": r"^IndexKernel\.cu:142:",
+    },
+    "torch-1-8": {
+        "says": "The assertion stands on the line that it has in PyTorch 1.8",
+        "where": "error",
+        "pattern": r"^IndexKernel\.cu:142: .*index >= -sizes",
+    },
+    "sentinel-frames": {
+        "says": "The traceback is in a neighbour search, which marks an empty slot with an index "
+        "past the end",
+        "weight": 4,
+        "where": "frames",
+        "pattern": "query_ball_point|index_points|ball_query",
+    },
+    "animatediff-frames": {
+        "says": "The traceback is where the AnimateDiff extension picks frames from the batch",
+        "weight": 3,
+        "where": "calls",
+        "pattern": r"animatediff_infv2v\.py",
+    },
+}
 
 
 def upgraded_report(report: dict[str, Any]) -> dict[str, Any]:
@@ -29,6 +65,45 @@ def _with_rows(loader: dict[str, Any]) -> dict[str, Any]:
     return loader | {"bad": [{"sample": index} for index in loader["samples"]]}
 
 
-def current_clues(names: tuple[str, ...], defined: dict[str, Any]) -> tuple[str, ...]:
-    """A team's signature file may name a built-in clue that has since been removed."""
-    return tuple(name for name in names if name in defined or name not in _RETIRED_CLUES)
+def upgrade_signature_files(files: list[dict[str, Any]]) -> None:
+    """Brings a team's parsed files, given in the order in which they are read, up to format 2.
+
+    In format 1, rules were tried in the order written, a fact that was not measured counted as
+    absent, and a clue could name a `fact`. What is malformed is left for the loader to refuse.
+    """
+    old = [file for file in files if file["format"] == 1]
+    rules = [rule for file in old for rule in _tables(file, "cause")]
+    for rule, following in itertools.pairwise(rules):
+        if isinstance(following.get("name"), str):
+            rule.setdefault("overrides", [following["name"]])
+    for file in old:
+        for table in (*_tables(file, "cause"), *_tables(file, "clue")):
+            table["unmeasured_is_absent"] = True
+        for clue in _tables(file, "clue"):
+            if isinstance(clue.get("fact"), str) and "when" not in clue:
+                clue.update(when=clue.pop("fact").replace("-", "_"), quotes=True)
+    defined = [clue.get("id") for file in files for clue in _tables(file, "clue")]
+    for file, (name, clue) in itertools.product(old, _RETIRED_CLUES.items()):
+        if name not in defined and name in repr(file) and isinstance(file.get("clue", []), list):
+            file["clue"] = [*file.get("clue", []), {"id": name, **clue}]
+
+
+def _tables(file: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    tables = file.get(key)
+    return [each for each in tables if isinstance(each, dict)] if isinstance(tables, list) else []
+
+
+def upgrade_journal(journal: "Journal") -> None:
+    """Writes entries for the earliest run folders, which kept only originals and new names."""
+    # Imported late, since every report comes through this module, and few have a journal.
+    from cudatriage.probe.files.areas import files_under
+    from cudatriage.probe.files.journal import PathState, state_of
+
+    areas = journal.areas
+    if any(files_under(os.path.join(areas.root, "journal"))):
+        return
+    found = {path: state_of(areas.place("before", path)) for path in areas.originals()}
+    for top in areas.paths_named_in("new") if found else ():
+        for path in (top, *files_under(top, True)):
+            found.setdefault(path, PathState())
+    journal.adopt(found)

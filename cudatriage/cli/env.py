@@ -83,11 +83,10 @@ def _restore(run_dir: Path) -> int:
     folder = RunFolder.holding(run_dir)
     if folder is None:
         raise TriageError(f"{run_dir} is not a run folder")
-    journals = undo.journals_in(str(folder.path))
     out_of_place = {
         change.path for change in touched_files(folder.path) if change.outcome != "undone"
     }
-    for journal in journals:
+    for journal in undo.journals_in(str(folder.path)):
         undo.undo(journal, force=True)
     left = {c.path: c for c in touched_files(folder.path) if c.outcome != "undone"}
     for path in sorted(out_of_place):

@@ -10,9 +10,6 @@ from cudatriage.facts.log_facts import Assertion, SearchPhrase, find
 from cudatriage.probe.protocol.pinpoint import Family
 from cudatriage.report import CauseId
 
-ClueFact = Literal[
-    "diverged", "overflowed", "first-steps", "first-epoch", "late", "peer-raised", "first-dead-test"
-]
 # How well an error can stand as the root of a crash, best first.
 RootPriority = Literal["primary", "vague", "secondary", "collective", "echo"]
 # Where the error is raised: at the op, at any later CUDA call, in native code, or in a process
@@ -26,12 +23,13 @@ class Clue:
     id: str
     says: str
     weight: int = 2
-    fact: ClueFact | None = None
     pattern: str | None = None
     where: Literal["log", "frames", "calls", "last-call", "error"] = "log"
     words: tuple[str, ...] = ()
     anywhere: bool = False
     when: str | None = None  # an expression over the facts; `says` is then a template
+    quotes: bool = False  # `says` is literal, and the value of `when` is quoted after it
+    unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
     orders_only: bool = False  # it moves its causes up, but is too weak to be shown as evidence
     restates: bool = False  # it only repeats the pinpoint, so a short report leaves it out
     # The causes that cannot be at work where it holds, each with the families for which that is so.
@@ -70,6 +68,10 @@ class CauseRule:
     sources: tuple[Literal["log", "run"], ...] = ("run",)
     needs: tuple[str, ...] = ()  # clues that must all hold; only those in `clues` are evidence
     rewords: bool = False  # it takes the place of the signature's own cause, and goes no higher
+    # The rules that it goes before. Once loaded, this holds all that those go before as well.
+    overrides: tuple[str, ...] = ()
+    tentative: bool = False  # its words already say what is not known
+    unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,8 @@ class Signature:
 class Database:
     signatures: tuple[Signature, ...]  # in the order in which they are tried
     clues: dict[str, Clue]
-    rules: tuple[CauseRule, ...]  # in the order in which they are tried
-    terms: dict[str, str]  # named expressions, each of which may use the earlier ones
+    rules: tuple[CauseRule, ...]  # their order means nothing
+    terms: dict[str, str]  # the named expressions of a team's files
 
     def get(self, signature_id: str) -> Signature | None:
         return next((known for known in self.signatures if known.id == signature_id), None)

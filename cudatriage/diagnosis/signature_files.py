@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import graphlib
 import json
 import re
 import tomllib
@@ -14,6 +15,7 @@ import msgspec
 import regex
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
+from cudatriage.diagnosis.causes.terms import FACT_NAMES, TERM_NAMES
 from cudatriage.diagnosis.database import (
     CauseRule,
     Clue,
@@ -23,16 +25,15 @@ from cudatriage.diagnosis.database import (
     SignatureCause,
 )
 from cudatriage.errors import TriageError
-from cudatriage.migrations import current_clues
+from cudatriage.migrations import RETIRED_FACTS, upgrade_signature_files
 
-FORMAT = 1
+FORMAT = 2
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the folder inside the package, a checkout beside it.
 BUILT_IN = next(filter(Path.is_dir, [_PACKAGE / "signatures"]), _PACKAGE.parent / "signatures")
 _INHERITED = ("family", "title", "meaning", "rerun", "ops", "guilty", "wont_help", "references")
 _PATTERNS = ("condition_pattern", "location", "message", "guilty", "pattern")
 _SUBFOLDERS = ("kernels", "causes", "libraries")
-_FACT_NAMES = {field.name for field in dataclasses.fields(CauseFacts)}
 _Table = dict[str, Any]
 T = TypeVar("T")
 C = TypeVar("C", CauseRule, SignatureCause)
@@ -56,6 +57,7 @@ def load(folders: Sequence[Path] = ()) -> Database:
     if not folders:
         return _built_in()
     files = [file for folder in folders for file in _read_folder(folder)]
+    upgrade_signature_files([file.tables for file in files])
     for file in files:
         _check_patterns(file, file.tables)
     database = _extend(_built_in(), files)
@@ -101,7 +103,7 @@ def _read_file(path: Path) -> _File:
         line = int(named[1]) if named else len(text.splitlines())
         raise TriageError(f"{path}:{line}: {error}") from None
     version = file.tables.get("format")
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         newer = isinstance(version, int) and version > FORMAT
         advice = "upgrade cudatriage to read it" if newer else f"start it with format = {FORMAT}"
         raise file.refuse(f"this is not a signature file of format {FORMAT}: {advice}", "format")
@@ -125,14 +127,44 @@ def _extend(base: Database, files: list[_File]) -> Database:
         known[signature.id] = added[signature.id] = signature
     ordered = [added[table["id"]] for _, table in entries]
     signatures = (*ordered, *(old for old in base.signatures if old.id not in added))
-    rules: dict[str, CauseRule] = {}
+    terms = {name: text for file in files for name, text in _terms(file).items()}
+    return Database(signatures, clues, _rules(base.rules, files, clues), terms)
+
+
+def _rules(
+    base: tuple[CauseRule, ...], files: list[_File], clues: dict[str, Clue]
+) -> tuple[CauseRule, ...]:
+    """Returns the files' rules and those of `base` that they do not replace.
+
+    Each new rule is made to override all of `base`, and all that the rules it names override.
+    """
+    added: dict[str, CauseRule] = {}
+    homes: dict[str, _File] = {}
     for file, table in [(each, table) for each in files for table in _list(each, "cause")]:
         rule = _cause(CauseRule, file, table, _landmark(table), clues)
-        if rules.setdefault(rule.name, rule) is not rule:
+        if added.setdefault(rule.name, rule) is not rule:
             raise file.refuse(f"the name {rule.name!r} is used twice", _landmark(table))
-    kept = (rule for rule in base.rules if rule.name not in rules)
-    terms = base.terms | {name: text for file in files for name, text in _terms(file).items()}
-    return Database(signatures, clues, (*rules.values(), *kept), terms)
+        homes[rule.name] = file
+    kept = {rule.name: rule for rule in base if rule.name not in added}
+    below = {name: set(kept) for name in added}
+    try:
+        graph = {name: rule.overrides for name, rule in added.items()}
+        lowest_first = list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        circle = error.args[1]
+        problem = f"these rules override each other: {', '.join(circle[1:])}"
+        raise homes[circle[0]].refuse(problem, f'name = "{circle[0]}"', "overrides") from None
+    for name in filter(added.__contains__, lowest_first):
+        for other in added[name].overrides:
+            if other not in added and other not in kept:
+                problem = f"there is no rule {other!r}"
+                raise homes[name].refuse(problem, f'name = "{name}"', "overrides")
+            below[name] |= {other, *below.get(other, ())}
+    below |= {name: kept.keys() & rule.overrides for name, rule in kept.items()}
+    return tuple(
+        dataclasses.replace(rule, overrides=tuple(sorted(below[name])))
+        for name, rule in (added | kept).items()
+    )
 
 
 def _terms(file: _File) -> dict[str, str]:
@@ -143,11 +175,10 @@ def _terms(file: _File) -> dict[str, str]:
 
 
 def _cause(kind: type[C], file: _File, table: _Table, here: str, clues: dict[str, Clue]) -> C:
-    cause = _build(kind, file, table, here)
-    shown: tuple[str, ...] = current_clues(cause.clues, clues)
-    for name in (name for name in (*shown, *table.get("needs", [])) if name not in clues):
+    cause: C = _build(kind, file, table, here)
+    for name in (name for name in (*cause.clues, *table.get("needs", [])) if name not in clues):
         raise file.refuse(f"there is no clue {name!r}", here, name)
-    return dataclasses.replace(cause, clues=shown)
+    return cause
 
 
 def _list(file: _File, key: str, holder: _Table | None = None) -> list[_Table]:
@@ -164,8 +195,8 @@ def _landmark(table: _Table) -> str:
 
 def _clue(file: _File, table: _Table) -> Clue:
     clue = _build(Clue, file, table, _landmark(table))
-    if sum(each is not None for each in (clue.fact, clue.pattern, clue.when)) != 1:
-        raise file.refuse("a clue needs one of fact, pattern and when", _landmark(table))
+    if (clue.pattern is None) == (clue.when is None):
+        raise file.refuse("a clue needs either a pattern or when", _landmark(table))
     if clue.pattern and clue.where == "log" and not (clue.words and all(clue.words)):
         raise file.refuse("a clue in the log needs words to find it by", _landmark(table))
     return clue
@@ -242,12 +273,13 @@ def _check_expressions(file: _File, database: Database) -> None:
     for table in (*_list(file, "cause"), *(c for c in _list(file, "clue") if "when" in c)):
         here = _landmark(table)
         texts.append((here, "when =", f"{{{{ {table.get('when') or 1} }}}}"))
-        texts += [
-            (here, f"{key} =", table.get(key, "")) for key in ("says", "summary", "check", "fix")
-        ]
+        templates = () if table.get("quotes") else ("says", "summary", "check", "fix")
+        texts += [(here, f"{key} =", table.get(key, "")) for key in templates]
         for key in ("match", "near_miss"):
             example = table.get(key, {})
-            if example.keys() - {*_FACT_NAMES, "code"} or not _fits(example, CauseFacts):
+            if example.keys() - {*FACT_NAMES, *RETIRED_FACTS, "code"} or not _fits(
+                example, CauseFacts
+            ):
                 raise file.refuse(
                     f"{key} holds a fact of an unknown name or type", here, f"{key} ="
                 )
@@ -255,10 +287,10 @@ def _check_expressions(file: _File, database: Database) -> None:
         from cudatriage.diagnosis.causes.expressions import names_in
 
         try:
-            unknown = names_in(text) - {*_FACT_NAMES, *database.terms, "mentions", "clue", "known"}
+            unknown = names_in(text) - {*FACT_NAMES, *TERM_NAMES, *RETIRED_FACTS, *database.terms}
         except ValueError as error:
             raise file.refuse(f"this is not valid: {error}", here, key) from None
-        if unknown:
+        if unknown := unknown - {"mentions", "clue", "known"}:
             raise file.refuse(f"there is no fact or term {min(unknown)!r}", here, key)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Ending, Process
+from cudatriage.migrations import upgrade_journal
 from cudatriage.probe.files import advance_copies, shell_commands, undo
 from cudatriage.probe.files.journal import REDO_WANTED, UNDO_WANTED, Journal
 from cudatriage.probe.protocol.pinpoint import FileChange
@@ -69,6 +70,7 @@ def settle_files(settings: Settings, processes: Sequence[Process], ending: Endin
 def touched_files(run_dir: Path, launch: str = "") -> list[FileChange]:
     found: list[FileChange] = []
     for journal in reversed(undo.journals_in(str(run_dir))):
+        upgrade_journal(journal)
         number = journal.key.partition("-")[2].partition("-")[0]
         if journal.key.startswith(launch):
             found += undo.changes(journal, int(number) if number.isdecimal() else 1)

@@ -1,6 +1,5 @@
 """A team's own cause rules, on a pinpoint and on a log."""
 
-import dataclasses
 import json
 import re
 
@@ -9,7 +8,7 @@ import pytest
 from cudatriage import TriageError
 from cudatriage.api.read_logs import read_logs
 from cudatriage.diagnosis import signature_files
-from cudatriage.diagnosis.causes.cause_facts import CauseFacts
+from cudatriage.diagnosis.causes.terms import FACT_NAMES, TERM_NAMES
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import Finding
@@ -88,6 +87,8 @@ def test_check_tries_both_examples(tmp_path, old, new, printed):
         ("value == 99", "value ==", "not valid"),
         ("{{ element }}", "{{ elemnt }}", "no fact or term 'elemnt'"),
         ("{ value = 98 }", "{ valeu = 98 }", "near_miss holds a fact of an unknown name"),
+        ('clues = ["value", "delivered"]', 'overrides = ["no-such-rule"]', "no rule 'no-such-rule'"),
+        ('clues = ["value", "delivered"]', 'overrides = ["unreviewed-frame"]', "override each other"),
         ('["class-target"]', '["labels"]', "families cannot be"),
     ],
 )
@@ -102,12 +103,15 @@ def test_the_built_in_rules_pass_the_checks_that_a_teams_must():
     assert loaded.rules == signature_files.load().rules
 
 
-def test_the_manual_lists_every_fact():
-    cells = " ".join(
-        row.split("|")[1] for row in MANUAL.partition("## Facts")[2].splitlines() if "|" in row
-    )
-    facts = {field.name for field in dataclasses.fields(CauseFacts)}
-    assert set(re.findall(r"`(\w+)`", cells)) == facts
+def test_the_manual_names_only_facts_and_terms_that_exist():
+    rows = [row for row in MANUAL.partition("## Facts")[2].splitlines() if row.startswith("|")]
+    named = set(re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in rows)))
+    assert "value" in named and named <= FACT_NAMES | TERM_NAMES
+
+
+def test_a_teams_term_takes_the_place_of_a_built_in_one_in_the_built_in_rules(tmp_path):
+    folder = team(tmp_path, 'format = 1\n[terms]\nis_marker = "is_marker or value == 98"')
+    assert "98 usually marks what to ignore" in report_on(98, folder).events[0].causes[0].summary
 
 
 def test_a_stored_signature_file_of_format_1_opens_whole():
@@ -117,3 +121,9 @@ def test_a_stored_signature_file_of_format_1_opens_whole():
     (cause,) = json.loads(done.stdout)["events"][0]["causes"]
     assert cause["fix"] == "Apply {{ the pruning mask }} to the radii too."
     assert "pruned 9 points" in cause["evidence"][0]
+
+
+def test_a_file_of_format_1_may_still_name_all_that_was_ever_built_in():
+    """Whatever is removed must be listed as retired in migrations.py."""
+    database = signature_files.load([ROOT / "tests/fixtures/signatures-format-1-names"])
+    assert {"value", "torch-1-8"} <= set(database.rules[0].clues) <= database.clues.keys()

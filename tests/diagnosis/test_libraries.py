@@ -174,7 +174,6 @@ def test_a_job_that_only_predicts_gets_no_advice_about_labels(entry, inside):
         (INDEXING, "sglang/srt/managers/scheduler.py:run_batch", "Upgrade the server"),
         (INDEXING, "mask2former/modeling/matcher.py:forward", "NUM_CLASSES"),
         (INDEXING, "mmseg/models/losses/cross_entropy_loss.py:<listcomp>", "class_weight"),
-        (INDEXING, "scripts/animatediff_infv2v.py:mm_sd_forward", "same length"),
         (LOOKUP, "peft/peft_model.py:forward", "modules_to_save"),
     ],
 )
@@ -202,17 +201,6 @@ def test_class_weights_are_blamed_only_for_the_kernel_that_looks_them_up():
     assert causes(config + through(INDEXING, place))[0].id == "index-logic"
     assert causes(config + through(assertion(), place))[0].id == "label-range"
     assert causes(through(INDEXING, place))[0].id == "label-range"
-
-
-def test_randperm_leads_only_in_sampling_code_on_the_release_with_its_fault():
-    old = assertion(
-        condition='index >= -sizes[i] && index < sizes[i] && "index out of bounds"',
-        kernel="IndexKernel.cu:142: operator()",
-    )
-    sampler = "mmdet/core/bbox/samplers/random_sampler.py:random_choice"
-    assert "randperm" in causes(through(old, sampler))[0].fix
-    assert causes(through(INDEXING, sampler))[0].id == "label-range"
-    assert causes(through(old, "net.py:forward"))[0].id == "label-range"
 
 
 def test_copies_between_gpus_are_suspected_but_not_claimed():

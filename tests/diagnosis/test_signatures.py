@@ -115,7 +115,7 @@ def test_a_team_can_replace_a_built_in_signature(tmp_path):
 @pytest.mark.parametrize(
     ("good", "bad", "complaint"),
     [
-        ("format = 1", "format = 2", "upgrade cudatriage"),
+        ("format = 2", "format = 3", "upgrade cudatriage"),
         ('family = "other-assert"', "family = other", "Invalid value"),
         ('family = "other-assert"', 'family = "splat"', "family cannot be 'splat'"),
         ('family = "other-assert"', 'famly = "other-assert"', "unknown key 'famly'"),

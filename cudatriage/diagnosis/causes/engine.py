@@ -1,10 +1,17 @@
-"""Chooses the rules that apply to a failure, finds their clues, and ranks them."""
+"""Chooses the rules that apply to a failure, finds their clues, and ranks them.
 
-import contextlib
+Each rule applies, does not apply, or is undecided because it needs a fact that was not measured.
+Those that apply are put in order by what each `overrides`, and the first for each cause id stands.
+
+Take a label of 12 for 10 classes. `too-few-classes` applies. `few-bad-labels` overrides it, and
+asks how many samples are bad. If one of 900 is, it applies and goes first. If the dataset could
+not be read, it is undecided: `too-few-classes` then leads, and its fix says that it is not certain.
+"""
+
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +19,8 @@ import msgspec
 
 from cudatriage import shell
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
-from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG
+from cudatriage.diagnosis.causes.terms import Terms
+from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG, NotMeasured, in_words
 from cudatriage.diagnosis.database import CauseRule, Clue, Database, Signature, SignatureCause
 from cudatriage.facts.log_facts import LogFacts, Sighting, find, shorten
 from cudatriage.probe.protocol.pinpoint import Frame
@@ -21,7 +29,6 @@ from cudatriage.report import Cause
 _HEAD_START = 1.1  # what each of the first two places is worth, in clue weights
 _CALL_FOLDERS = 5  # enough to reach the name of a library from its deepest files
 _TORCH_FILE = re.compile(r"(?:^|[/\\])torch[/\\]")
-_FROM_A_LOG = ("family", *OF_A_LOG)
 TELLING_WEIGHT = 3  # below this, the clues are only hints
 
 
@@ -29,7 +36,8 @@ class RankedCause(NamedTuple):
     cause: Cause
     weight: int  # of its evidence
     score: int  # of all its clues, with those that only order the causes
-    rule: str | None  # the name of the [[cause]] that gave it
+    rule: CauseRule | None = None  # None for a signature's own cause
+    missing: tuple[str, ...] = ()  # the unmeasured facts that could have put another rule first
 
 
 @dataclass
@@ -47,25 +55,40 @@ class CauseEngine:
     trust_source: bool = True  # False where the traceback's lines are those of a bystander
 
     def ranked(self, signature: Signature | None = None) -> list[RankedCause]:
-        """Likeliest first. Of the rules for one cause id, the first that applies stands."""
-        usual = {cause.id: cause for cause in signature.causes} if signature else {}
-        found: dict[str, RankedCause] = {}
-        leading = []
-        for rule in self.database.rules:
-            in_scope = self.source in rule.sources and self.facts.family in rule.families
-            has_place = not (rule.rewords and signature) or rule.id in usual
-            if in_scope and has_place and rule.id not in found:
-                inherited = usual[rule.id].clues if rule.id in usual else ()
-                if ranked := self._apply(rule, inherited):
-                    found[rule.id] = ranked
-                    leading += [] if rule.rewords and signature else [ranked]
-        listed = (
-            [found.get(c.id) or self._with_clues(c) for c in signature.causes] if signature else []
-        )
+        """Returns one cause for each id, likeliest first, from the rules and the signature."""
+        by_id: dict[str, RankedCause] = {}
+        for each in self.applying(signature):
+            by_id.setdefault(each.cause.id, each)
+        leading = [c for c in by_id.values() if not (signature and c.rule and c.rule.rewords)]
+        usual = signature.causes if signature else ()
+        listed = [by_id.get(cause.id) or self._with_clues(cause) for cause in usual]
         ruled_out = self._ruled_out()
         causes = leading + [c for c in listed if c not in leading and c.cause.id not in ruled_out]
         order = sorted(enumerate(causes), key=lambda c: _HEAD_START * min(c[0], 2) - c[1].score)
-        return [cause for _, cause in order]
+        return [_with_doubt(cause) for _, cause in order]
+
+    def applying(self, signature: Signature | None = None) -> list[RankedCause]:
+        """Returns the cause of every rule that applies, each ahead of those that it overrides."""
+        usual = {cause.id: cause.clues for cause in signature.causes} if signature else {}
+        found: dict[str, RankedCause] = {}
+        undecided: list[tuple[CauseRule, str]] = []
+        for rule in self.database.rules:
+            in_scope = self.source in rule.sources and self.facts.family in rule.families
+            if not in_scope or (rule.rewords and signature and rule.id not in usual):
+                continue
+            try:
+                if ranked := self._apply(rule, usual.get(rule.id, ())):
+                    found[rule.name] = ranked
+            except NotMeasured as error:
+                undecided.append((rule, error.fact))
+            except Exception as error:  # a team's rule must not cost the report of a long run
+                self.problems.append(f"The cause rule {rule.name} failed and was skipped: {error}")
+        rules = [rule for rule in self.database.rules if rule.name in found]
+        rules.sort(key=lambda rule: (rule.rewords, -found[rule.name].score, rule.name))
+        return [
+            found[rule.name]._replace(missing=_missing_for(rule, undecided))
+            for rule in _overriding_first(rules)
+        ]
 
     def _ruled_out(self) -> set[str]:
         return {
@@ -76,34 +99,51 @@ class CauseEngine:
         }
 
     def _apply(self, rule: CauseRule, inherited: tuple[str, ...]) -> RankedCause | None:
-        try:
-            if not all(self._evidence(self.database.clues[name]) for name in rule.needs):
-                return None
-            if rule.when and not self._holds(rule.when):
-                return None
-            summary, check, fix = map(self._fill, (rule.summary, rule.check, rule.fix))
-            if summary is None or fix is None:
-                return None
-            clues = tuple(dict.fromkeys(rule.clues + inherited))
-            worded = SignatureCause(rule.id, summary, check or "", fix, clues)
-            return self._with_clues(worded)._replace(rule=rule.name)
-        except Exception as error:  # a team's rule must not cost the report of a long run
-            self.problems.append(f"The cause rule {rule.name} failed and was skipped: {error}")
+        if not all(self._evidence(self.database.clues[name]) for name in rule.needs):
             return None
+        if rule.when and not self._value(rule):
+            return None
+        summary, check, fix = map(self._fill, (rule.summary, rule.check, rule.fix))
+        if summary is None or fix is None:
+            return None
+        clues = tuple(dict.fromkeys(rule.clues + inherited))
+        worded = SignatureCause(rule.id, summary, check or "", fix, clues)
+        return self._with_clues(worded)._replace(rule=rule)
+
+    def _value(self, holder: CauseRule | Clue) -> Any:
+        terms = self._terms.known if holder.unmeasured_is_absent else self._terms
+        return self._evaluate(holder.when or "", terms)
 
     # Jinja is imported late, as it would add a quarter to the time of a short log.
 
-    def _holds(self, condition: str) -> bool:
-        from cudatriage.diagnosis.causes.expressions import holds
+    def _evaluate(self, expression: str, terms: Terms) -> Any:
+        if expression in OF_A_LOG:
+            return getattr(terms, expression)
+        from cudatriage.diagnosis.causes.expressions import evaluate
 
-        return holds(condition, self._measured)
+        return evaluate(expression, terms, clue=self._clue_holds)
 
     def _fill(self, text: str) -> str | None:
         if "{{" not in text and "{%" not in text:
             return text
         from cudatriage.diagnosis.causes.expressions import fill
 
-        return fill(text, self._names)
+        return fill(text, self._terms.known, clue=self._clue_holds)
+
+    def _clue_holds(self, name: str) -> str | None:
+        return self._evidence(self.database.clues[name])
+
+    @functools.cached_property
+    def _terms(self) -> Terms:
+        facts = dataclasses.asdict(self.facts)
+        if self.source == "log":  # which shows nothing of the tensor, and only part of the run
+            shown = ("family", "unmeasured", *(name for name in OF_A_LOG if facts[name]))
+            facts = facts | {"unmeasured": tuple(name for name in facts if name not in shown)}
+        team_terms: dict[str, Callable[[Terms], Any]] = {
+            name: functools.partial(self._evaluate, expression)
+            for name, expression in self.database.terms.items()
+        }
+        return Terms(**facts, team_terms=team_terms)
 
     def _with_clues(self, cause: SignatureCause) -> RankedCause:
         clues = sorted((self.database.clues[name] for name in cause.clues), key=lambda c: -c.weight)
@@ -125,18 +165,21 @@ class CauseEngine:
             quoted,
         )
         weight, score = (sum(clue.weight for clue, _ in some) for some in (found, holding))
-        return RankedCause(judged, weight, score, None)
+        return RankedCause(judged, weight, score)
 
     def _evidence(self, clue: Clue) -> str | None:
-        if clue.when:
-            return self._fill(clue.says) if self._holds(clue.when) else None
-        quote = self._quote(clue)
-        return quote and (f"{clue.says}: {quote}" if "`" in quote else f"{clue.says}: `{quote}`")
+        """Returns the sentence that shows the clue, or None unless it is known to hold."""
+        try:
+            found = self._value(clue) if clue.when else self._quote(clue)
+            if found and clue.when and not clue.quotes:
+                return self._fill(clue.says)
+        except NotMeasured:
+            return None
+        if not found:
+            return None
+        return f"{clue.says}: {found}" if "`" in str(found) else f"{clue.says}: `{found}`"
 
     def _quote(self, clue: Clue) -> str | None:
-        if clue.fact:
-            words: str | None = getattr(self.facts, clue.fact.replace("-", "_"))
-            return words
         if clue.where == "log":
             sightings = (log.sightings.get(clue.phrase_id) for log in self.logs)
             return next((sighting.text for sighting in sightings if sighting), None)
@@ -144,9 +187,10 @@ class CauseEngine:
         return next((shorten(text, 200) for text in texts if find(clue.pattern, text)), None)
 
     def _frame_texts(self, where: str) -> Iterator[str]:
-        """Deepest first. For words, the folders above a user's file are left out, being any name.
+        """Yields a text for each frame, deepest first.
 
-        For calls they stay, since a library is often run from a clone of its repository.
+        For words, the folders above a user's file are left out, as they can have any name. For
+        calls they stay, since a library is often run from a clone of its repository.
         """
         with_source = where == "frames" and self.trust_source
         if self.last_code and not self.frames and self.trust_source:
@@ -161,64 +205,53 @@ class CauseEngine:
             place += f" in {frame.function}" if frame.function else ""
             yield f"{place}: {frame.code}" if frame.code and with_source else place
 
-    @functools.cached_property
-    def _names(self) -> dict[str, Any]:
-        """What a text can use: the facts that have a value, two functions, and the terms."""
-        from cudatriage.diagnosis.causes.expressions import evaluate
 
-        facts = dataclasses.asdict(self.facts)
-        names = {name: value for name, value in facts.items() if value is not None}
-        names["mentions"], names["known"] = self.facts.mentions, names
-        names["clue"] = lambda name: self._evidence(self.database.clues[name])
-        for term, expression in self.database.terms.items():
-            try:
-                if (value := evaluate(expression, names)) is not None:
-                    names[term] = value
-            except Exception as error:
-                self.problems.append(f"The term {term} failed and was skipped: {error}")
-        return names
+def _overriding_first(rules: list[CauseRule]) -> Iterator[CauseRule]:
+    """Yields the rules in their given order, except that none precedes one that overrides it."""
+    left = list(rules)
+    while left:
+        first = next(r for r in left if not any(r.name in other.overrides for other in left))
+        left.remove(first)
+        yield first
 
-    @functools.cached_property
-    def _measured(self) -> dict[str, Any]:
-        """What a condition can use. `known` holds the facts as a text sees them."""
-        from cudatriage.diagnosis.causes.expressions import UNMEASURED, decide
 
-        names = {
-            name: value for name, value in self._names.items() if name not in self.database.terms
-        }
-        unmeasured = self.facts.unmeasured
-        if self.source == "log":  # which shows nothing of the tensor, and only part of the run
-            unmeasured = tuple(
-                name for name in vars(self.facts) if name not in _FROM_A_LOG or name not in names
-            )
-        names |= dict.fromkeys(unmeasured, UNMEASURED)
-        for term, expression in self.database.terms.items():
-            with contextlib.suppress(Exception):  # `_names` has told of it
-                if (value := decide(expression, names)) is not None:
-                    names[term] = value
-        return names
+def _missing_for(rule: CauseRule, undecided: list[tuple[CauseRule, str]]) -> tuple[str, ...]:
+    return tuple(sorted({fact for other, fact in undecided if rule.name in other.overrides}))
+
+
+def _with_doubt(ranked: RankedCause) -> RankedCause:
+    """Adds to the fix what was not measured, unless the rule's own words allow for that."""
+    if not ranked.missing or (ranked.rule and ranked.rule.tentative):
+        return ranked
+    missing = " or ".join(sorted(set(map(in_words, ranked.missing))))
+    fix = f"{ranked.cause.fix} This is not certain, as the run did not measure {missing}."
+    return ranked._replace(cause=dataclasses.replace(ranked.cause, fix=fix))
 
 
 def check_rule(rule: CauseRule, database: Database) -> Iterator[str]:
-    """Describes what goes wrong with a rule's two examples."""
+    """Describes what goes wrong with a rule's two examples, and with its precedence in them."""
     for example, wanted in ((rule.match, True), (rule.match | rule.near_miss, False)):
-        given = {"family": rule.families[0], **example}
-        code = given.pop("code", None)  # stands for the error's text, the traceback and the log
-        sightings = {
-            clue.phrase_id: Sighting(code)
-            for clue in database.clues.values()
-            if code and any(word in code for word in clue.words) and find(clue.pattern, code)
-        }
-        facts = msgspec.convert(given, CauseFacts)
-        engine = CauseEngine(
-            database,
-            rule.sources[0],
-            facts,
-            code or "",
-            (),
-            code,
-            [LogFacts("example", sightings=sightings)],
-        )
-        if any(ranked.rule == rule.name for ranked in engine.ranked()) != wanted:
+        engine = example_engine(rule, example, database)
+        if any(ranked.rule is rule for ranked in engine.ranked()) != wanted:
             yield f"{rule.name} {'misses its match' if wanted else 'applies to its near miss'}"
         yield from engine.problems
+    for ranked in example_engine(rule, rule.match, database).applying():
+        other = ranked.rule or rule
+        # A rule that rewords keeps the place of its cause, so it competes only for that cause.
+        compete = other.id == rule.id or not (other.rewords or rule.rewords)
+        is_settled = other is rule or other.name in rule.overrides or rule.name in other.overrides
+        if compete and not is_settled:
+            yield f"{other.name} also fits the match of {rule.name}; say which overrides the other"
+
+
+def example_engine(rule: CauseRule, example: dict[str, Any], database: Database) -> CauseEngine:
+    """Makes an engine for the failure that a rule's `match` or `near_miss` describes."""
+    given = {"family": rule.families[0], **example}
+    code = given.pop("code", None)  # stands for the error's text, the traceback and the log
+    sightings = {
+        clue.phrase_id: Sighting(code)
+        for clue in database.clues.values()
+        if code and any(word in code for word in clue.words) and find(clue.pattern, code)
+    }
+    facts, log = msgspec.convert(given, CauseFacts), LogFacts("example", sightings=sightings)
+    return CauseEngine(database, rule.sources[0], facts, code or "", (), code, [log])

@@ -1,4 +1,4 @@
-"""Which of a failure's facts were not measured, as opposed to measured and found absent.
+"""Tells which of a failure's facts were not measured, as opposed to measured and found absent.
 
 `poisoned_at` is None both where every update left the weights finite and where nobody looked, as
 under `watch`. Only the first may be taken for "no".
@@ -19,16 +19,43 @@ _OF_THE_ORIGIN = """
 """.split()
 _OF_THE_CLASSES = "class_count stray_class unshared_class other_class_count subtraction_at".split()
 _OF_THE_TENSOR = "min max distinct distinct_bad bad_max consecutive".split()
+_OF_THE_DATASET = """
+    surveyed dataset_size bad_samples all_min all_max all_valid_max all_has_zero beside_max
+""".split()
+_OF_THE_JOB = [field.name for field in dataclasses.fields(JobSettings)]
 # These are only ever found, and never shown to be absent.
 _ONLY_IF_FOUND = """
     sample sample_path row token added_by step learning_rate loss_climb
-    seen seen_zero seen_max surveyed dataset_size bad_samples all_min all_max all_valid_max
+    seen_max surveyed dataset_size bad_samples all_min all_max all_valid_max
     all_has_zero longest graph_nodes graph_node tokenizer_size is_added_token
 """.split()
+_IN_WORDS = {
+    "where the value was made": (*_OF_THE_ORIGIN, "origin_in", "added_by"),
+    "how the value was made": _OF_THE_WAY,
+    "whether the data holds the value": ("arrived", "stored"),
+    "the rest of the dataset": _OF_THE_DATASET,
+    "the dataset's list of classes": _OF_THE_CLASSES,
+    "the rest of the tensor": _OF_THE_TENSOR,
+    "the model's settings": _OF_THE_JOB,
+    "the state of the weights": ("poisoned_at", "bad_weight"),
+}
+
+
+class NotMeasured(Exception):
+    """Raised on reading a fact that was not measured, so that nothing is concluded from it."""
+
+    def __init__(self, fact: str) -> None:
+        super().__init__(fact)
+        self.fact = fact
+
+
+def in_words(fact: str) -> str:
+    """Says what is missing with this fact, to finish the sentence "The run did not measure"."""
+    return next((words for words, facts in _IN_WORDS.items() if fact in facts), f"`{fact}`")
 
 
 def unmeasured_in(finding: Finding, facts: dict[str, object]) -> tuple[str, ...]:
-    """`facts` are the values that a rule would see. One that has a value was measured."""
+    """Names those of `facts` that nobody looked for. One that has a value was measured."""
     blank = {
         name for name, value in facts.items() if value is None or value is False or value == ()
     }
@@ -44,7 +71,7 @@ def _not_looked_for(finding: Finding, facts: dict[str, object]) -> Iterator[str]
         yield "all_has_zero"
     if measured.surveyed is None:
         yield "beside_max"
-    if pin.arrived_bad is None and not measured.in_no_batch:
+    if pin.arrived_bad is None and pin.origin is None and not measured.in_no_batch:
         yield "arrived"
     if pin.origin is None:
         yield from () if pin.arrived_bad else (*_OF_THE_ORIGIN, *_OF_THE_WAY)
@@ -55,9 +82,9 @@ def _not_looked_for(finding: Finding, facts: dict[str, object]) -> Iterator[str]
         yield "poisoned_at"
     if measured.bad_weight is None and (measured.small_probe or measured.from_copy):
         yield "bad_weight"
-    if pin.dataset is None or measured.small_probe:
+    if (pin.dataset is None and pin.origin is None) or measured.small_probe:
         yield from _OF_THE_CLASSES
     if measured.distinct is None and not measured.total:
         yield from _OF_THE_TENSOR
     if measured.small_probe:
-        yield from (field.name for field in dataclasses.fields(JobSettings))
+        yield from _OF_THE_JOB

@@ -85,7 +85,7 @@ def _same_kernel(was: Event, crash: Crash, database: Database) -> bool | None:
         return None
     for pattern, condition in signature.kernels.items():
         if find(pattern, f"{was.file or ''}: {was.kernel or ''}"):
-            return bool(evaluate(condition, vars(facts)))
+            return bool(evaluate(condition, facts))
     return None if signature.kernels else True
 
 

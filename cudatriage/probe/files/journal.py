@@ -121,6 +121,15 @@ class Journal:
     def add_line(self, path: str, *line: Any) -> None:
         _add_json(self.areas.named_for("journal", path), line)
 
+    def adopt(self, found: dict[str, PathState]) -> bool:
+        """Adds entries for paths that the job changed unseen. Returns whether any were added."""
+        with contextlib.suppress(OSError):
+            for path, before in found.items():
+                self.add_line(path, "before", path, before)
+                self.add_line(path, "opened", "")
+            return bool(found)
+        return False
+
     def spare(self, path: str) -> None:
         """If the job has made this path, let it stay. With a closing slash, all beneath it too."""
         with contextlib.suppress(OSError):

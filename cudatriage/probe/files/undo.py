@@ -217,7 +217,7 @@ def _entries(journal: Journal) -> list[_Entry]:
             entries[path] = _Entry(path, PathState(*before))
             for line in lines:
                 entries[path].read(*line)
-    if _adopt_new_files(journal, entries) if entries else _adopt_format_1(journal):
+    if _adopt_new_files(journal, entries):
         return _entries(journal)
     spared = set(journal.listed("spared"))
     entries = {path: entry for path, entry in entries.items() if not _is_spared(entry, spared)}
@@ -248,28 +248,7 @@ def _adopt_new_files(journal: Journal, entries: dict[str, _Entry]) -> bool:
     tops = (e.path for e in entries.values() if "claimed" in e.marks and e.stage == "written")
     found = {path for top in tops for path in files_under(top, True) if not journal.holds(path)}
     new = found - entries.keys() if not journal.is_marked(SETTLED) else set()
-    return _adopt(journal, dict.fromkeys(new, PathState()))
-
-
-def _adopt_format_1(journal: Journal) -> bool:
-    """The earliest run folders have only `before/`, and the names of new checkpoints."""
-    found = {
-        path: state_of(journal.areas.place("before", path)) for path in journal.areas.originals()
-    }
-    for top in journal.areas.paths_named_in("new") if found else ():
-        found.update(
-            {path: PathState() for path in (top, *files_under(top, True)) if path not in found}
-        )
-    return _adopt(journal, found)
-
-
-def _adopt(journal: Journal, found: dict[str, PathState]) -> bool:
-    with contextlib.suppress(OSError):
-        for path, before in found.items():
-            journal.add_line(path, "before", path, before)
-            journal.add_line(path, "opened", "")
-        return bool(found)
-    return False
+    return journal.adopt(dict.fromkeys(new, PathState()))
 
 
 def _change(journal: Journal, entry: _Entry) -> str | None:

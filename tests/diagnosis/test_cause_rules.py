@@ -87,8 +87,16 @@ def test_check_tries_both_examples(tmp_path, old, new, printed):
         ("value == 99", "value ==", "not valid"),
         ("{{ element }}", "{{ elemnt }}", "no fact or term 'elemnt'"),
         ("{ value = 98 }", "{ valeu = 98 }", "near_miss holds a fact of an unknown name"),
-        ('clues = ["value", "delivered"]', 'overrides = ["no-such-rule"]', "no rule 'no-such-rule'"),
-        ('clues = ["value", "delivered"]', 'overrides = ["unreviewed-frame"]', "override each other"),
+        (
+            'clues = ["value", "delivered"]',
+            'overrides = ["no-such-rule"]',
+            "no rule 'no-such-rule'",
+        ),
+        (
+            'clues = ["value", "delivered"]',
+            'overrides = ["unreviewed-frame"]',
+            "override each other",
+        ),
         ('["class-target"]', '["labels"]', "families cannot be"),
     ],
 )

@@ -223,7 +223,7 @@ def _with_doubt(ranked: RankedCause) -> RankedCause:
     """Adds to the fix what was not measured, unless the rule's own words allow for that."""
     if not ranked.missing or (ranked.rule and ranked.rule.tentative):
         return ranked
-    missing = " or ".join(sorted(set(map(in_words, ranked.missing))))
+    missing = in_words(ranked.missing)
     fix = f"{ranked.cause.fix} This is not certain, as the run did not measure {missing}."
     return ranked._replace(cause=dataclasses.replace(ranked.cause, fix=fix))
 

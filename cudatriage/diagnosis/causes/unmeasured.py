@@ -5,7 +5,7 @@ under `watch`. Only the first may be taken for "no".
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cudatriage.probe.protocol.records import Finding, JobSettings
 
@@ -49,9 +49,10 @@ class NotMeasured(Exception):
         self.fact = fact
 
 
-def in_words(fact: str) -> str:
-    """Says what is missing with this fact, to finish the sentence "The run did not measure"."""
-    return next((words for words, facts in _IN_WORDS.items() if fact in facts), f"`{fact}`")
+def in_words(facts: Sequence[str]) -> str:
+    """Names the most telling of these facts, to finish the sentence "The run did not measure"."""
+    phrases = (words for words, group in _IN_WORDS.items() if not set(group).isdisjoint(facts))
+    return next(phrases, f"`{facts[0]}`")
 
 
 def unmeasured_in(finding: Finding, facts: dict[str, object]) -> tuple[str, ...]:

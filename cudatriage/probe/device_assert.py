@@ -1,3 +1,5 @@
+"""The error that is raised in place of launching a kernel that would assert."""
+
 from __future__ import annotations
 
 from typing import Any

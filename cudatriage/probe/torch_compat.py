@@ -10,7 +10,7 @@ import importlib
 import sys
 from operator import attrgetter, methodcaller
 from types import FrameType
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -187,11 +187,12 @@ def stream_fetcher(iterator: Any) -> Any:
 
 
 def stream_base_class(name: str) -> Any:
-    """From torch 2.2 to 2.5, importing the compiler checks streams and events for this base."""
+    """The base class that the compiler of torch 2.2 to 2.5 demands of a stream or an event."""
     return getattr(getattr(torch, "_streambase", None), f"_{name}Base", None)
 
 
-def hide_from_dynamo(function: Any) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have torch.compile leave this function's frames alone."""
     # torch._disable_dynamo would import all of Dynamo, taking seconds in every loader worker.
     if hasattr(_eval_frame, "set_code_exec_strategy"):
         skip = _eval_frame._FrameAction.SKIP
@@ -199,3 +200,4 @@ def hide_from_dynamo(function: Any) -> None:
         _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     else:
         _eval_frame.skip_code(function.__code__)
+    return function

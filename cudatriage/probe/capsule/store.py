@@ -1,4 +1,4 @@
-"""Writing and reading capsules. One from a stranger is data: nothing in it is ever run."""
+"""Writes and reads capsules. One from a stranger is data: nothing in it is ever run."""
 
 from __future__ import annotations
 

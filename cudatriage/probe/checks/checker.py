@@ -104,7 +104,7 @@ class OpChecker:
         return call.args, call.kwargs
 
     def _spare_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A dataset that lives on the device must not kill it in a fetch that we made."""
+        """Raise for a bad call in a fetch of ours, lest a dataset on the device kill it."""
         tensors = list(tensors_in(args, kwargs))
         if all(map(_is_on_host, tensors)) or not all(map(is_plain, tensors)):
             return
@@ -165,7 +165,7 @@ _is_on_host = operator.attrgetter("is_cpu")
 
 
 def broken(requirements: list[Requirement]) -> list[Requirement]:
-    """Those with a bad element, found with at most one read from the device."""
+    """The requirements that have a bad element, found with at most one read from the device."""
     suspects, flags = [], []
     for requirement in requirements:
         each = requirement.without_repeats()

@@ -45,7 +45,7 @@ def read_call_site(
     operand: Any = None,
     whole: bool = True,
 ) -> CallSite:
-    """`operand` is the op's first argument. Unless `whole`, only the line and step are read."""
+    """Read the line, the step and, if `whole`, the rest. `operand` is the op's first argument."""
     user_frame = next(filter(is_user, stack), None)
     if user_frame is not None and is_compiled(stack[: stack.index(user_frame)]):
         note("The op ran in compiled code, so its line is not known. `cudatriage run` finds it.")

@@ -1,4 +1,4 @@
-"""The same faults as a device assertion, where torch meets them on the host and raises."""
+"""Explains a job's own error, where torch met on the host what would trip an assert on a GPU."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class JobErrors:
         return work
 
     def _refused_parameter(self, stack: LiveFrames) -> Investigation | None:
-        """A distribution tests its parameters as it is made, so no NaN reaches its kernel."""
+        """Explain a NaN that a distribution refused as it was made, before any kernel saw it."""
         if not stack or stack[0].f_globals.get("__name__") != "torch.distributions.distribution":
             return None
         names = stack[0].f_locals

@@ -1,6 +1,6 @@
-"""After the device has died: the finding that the copies hold, or failing that, the last batches.
+"""Finds the bad value in the copies of recent arguments, once the device has died.
 
-Nothing here may touch the device.
+Failing that, it describes the last batches. Nothing here may touch the device.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def first_bad(slots: Iterable[Slot]) -> Slot | None:
 
 
 def _as_of(entry: Slot, history: JobHistory) -> JobHistory:
-    """Without the batches that came after the op, and the losses, which are on the device."""
+    """The history as it was at the op, but without the losses, which are on the device."""
     earlier = JobHistory(mapped_files=history.mapped_files)
     earlier.batches.recent += (b for b in history.batches.recent if b.serial <= entry.last_batch)
     return earlier
@@ -64,7 +64,7 @@ def investigate_slot(
 
 
 def _is_in_last_batch(need: Requirement, history: JobHistory) -> bool:
-    """The latest batch may have been read ahead, so only its values show that it was in use."""
+    """Whether the latest batch has these values. It may only have been read ahead."""
     storage = whole_storage(need.tensor)
     fields = (values for batch in list(history.batches.recent)[-1:] for _, values in batch.kept())
     return any(values.is_cpu and equal(values.reshape(-1), storage) for values in fields)

@@ -22,7 +22,7 @@ _PORTABLE = 1  # cudaHostRegister's flag for memory that every device can copy t
 
 
 def allocate(size: int, device: torch.device, supervisors_folder: str | None) -> mmap.mmap:
-    """Memory of our own, since CUDA does not promise that what it allocated outlives an assert."""
+    """Map and pin memory. CUDA does not promise that what it allocates outlives an assert."""
     # An old system lacks memory that can be shared, and a sandbox may refuse to pin it.
     if supervisors_folder and sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
@@ -31,7 +31,7 @@ def allocate(size: int, device: torch.device, supervisors_folder: str | None) ->
 
 
 def _shared(size: int, device: torch.device, address: str) -> mmap.mmap:
-    """A file in /dev/shm would take the room that a container leaves for the job's loaders."""
+    """Share the memory with the supervisor, not by /dev/shm, whose room the loaders need."""
     create = ctypes.CDLL(None).memfd_create  # conda's builds of Python leave it out of `os`
     with open(create(b"cudatriage-arguments", _CLOSE_ON_EXEC), "r+b") as file:
         file.truncate(size)
@@ -45,7 +45,7 @@ def _shared(size: int, device: torch.device, address: str) -> mmap.mmap:
 
 
 def _pinned(memory: mmap.mmap, device: torch.device) -> mmap.mmap:
-    """A copy to memory that is not pinned would wait for the device.
+    """Pin the memory, since a copy to any other would wait for the device.
 
     If CUDA refuses, its error stays pending on the calling thread, where the next launch would
     raise it. So a thread that is then thrown away does the asking.

@@ -40,7 +40,7 @@ _MARK = b"\xa5\x5a\xc3\x3c\x96\x69\xe1\x1e"
 
 
 class Summary(NamedTuple):
-    """Of a tensor that is too large to copy, or whose rule is more than a range."""
+    """What is kept of a tensor that is too large to copy, or whose rule is more than a range."""
 
     bad_count: int
     first: tuple[int, ...]  # the index of the first bad element
@@ -109,7 +109,7 @@ class RecentArguments:
             self.devices.add(tensor.device)
 
     def landed(self) -> Iterator[Slot]:
-        """Those that the device did copy, oldest first."""
+        """The slots that the device did fill, oldest first."""
         places = range(_HEADERS_AT, _WAS_READ_AT, HEADER_BYTES)
         headers = (self._memory[at : at + HEADER_BYTES] for at in places)
         for serial, *about in sorted(pickle.loads(each[1:]) for each in headers if each[0]):
@@ -138,7 +138,7 @@ class RecentArguments:
 
 
 def _marks(start: int, size: int) -> list[tuple[int, bytes]]:
-    """At both ends, since a copy may be cut short."""
+    """Where a slot's marks go: at both ends, since a copy may be cut short."""
     last = [(start + size - len(_MARK), _MARK)] if size >= 2 * len(_MARK) else []
     return [(start, _MARK[:size]), *last]
 

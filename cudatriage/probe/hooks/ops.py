@@ -167,7 +167,7 @@ def _kernel(interceptor: Interceptor, proceed: Kernel) -> Kernel:
             return proceed(*args, **kwargs)
         return _check_and_proceed(interceptor, args, kwargs, proceed)
 
-    return _hide_from_dynamo(kernel)
+    return torch_compat.hide_from_dynamo(kernel)
 
 
 def _keyed_kernel(interceptor: Interceptor, op: Op, next_kernel: Callable[[Any], Kernel]) -> Kernel:
@@ -191,15 +191,10 @@ def _keyed_kernel(interceptor: Interceptor, op: Op, next_kernel: Callable[[Any],
         finally:
             state.checked = False
 
-    return _hide_from_dynamo(kernel)
+    return torch_compat.hide_from_dynamo(kernel)
 
 
-def _hide_from_dynamo(function: Kernel) -> Kernel:
-    torch_compat.hide_from_dynamo(function)
-    return function
-
-
-@_hide_from_dynamo
+@torch_compat.hide_from_dynamo
 def _check_and_proceed(
     interceptor: Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Kernel
 ) -> Any:

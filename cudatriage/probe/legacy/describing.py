@@ -19,8 +19,7 @@ from ..protocol.pinpoint import Frame, Pinpoint
 from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Finding, Measurements
 from ..tensors import dtype_name, first_true, number, on_host
-from .recent_batches import RecentBatches
-from .step_count import StepCount
+from .steps_and_batches import RecentBatches, StepCount
 
 _BAD_SUBSCRIPT = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")
 _SUBSCRIPTS = {"BINARY_SUBSCR": "__getitem__", "STORE_SUBSCR": "__setitem__"}

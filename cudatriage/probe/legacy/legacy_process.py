@@ -38,10 +38,9 @@ class LegacyProcess(ProbedProcess):
         self._hide_gpus()
 
     def _start_checks(self) -> None:
-        """Imported late: they need a torch that is new enough."""
+        """Wrap the ops. The modules for that are imported late, as they need torch 1.7."""
         from .describing import Describer
-        from .recent_batches import RecentBatches
-        from .step_count import StepCount
+        from .steps_and_batches import RecentBatches, StepCount
         from .wrapped_ops import WrappedOps
 
         if self._falls_back:

@@ -38,7 +38,7 @@ def start() -> None:
 
 
 def _lead_path(variables: Any) -> None:
-    """Before a child starts: a wrapper written in Python may have overwritten PYTHONPATH."""
+    """Put the probe first on a child's PYTHONPATH, which a wrapper may have overwritten."""
     variables = os.environ if variables is None else variables
     # The mapping may be read-only, or of the job's own class.
     with tolerated("put the probe on a child's PYTHONPATH"):
@@ -52,7 +52,7 @@ def _ignore(*arguments: Any) -> None:
 
 
 def _journal(settings: Settings, job: str) -> Journal:
-    """With no supervisor, many jobs can share the settings, and each is kept or undone alone."""
+    """The job's journal. With no supervisor, many jobs share the settings and each has its own."""
     if settings.supervised:
         return Journal(settings.run_dir, settings.key)
     keys = (f"{settings.key}-{file_name(job)}-{number}" for number in itertools.count())
@@ -136,7 +136,7 @@ class _Hooks:
             self._process.uncaught(error)
 
     def _uncaught(self, hook: object, kind: object, error: BaseException, stack: object) -> None:
-        """Heard as an audit event, because libraries replace `sys.excepthook` freely."""
+        """Record an uncaught error. It comes as an audit event, as libraries replace the hook."""
         if self._process is not None:
             self._process.uncaught(error)
         if stopped_op(error) and self._settings.attempt > 1:

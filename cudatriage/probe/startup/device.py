@@ -48,7 +48,7 @@ def _sees_cuda() -> bool:
 
 
 def driver_has_gpu() -> bool:
-    """Asked in another process, since asking starts the driver."""
+    """Whether the driver sees a GPU. Another process asks, since asking starts the driver."""
     command = [sys.executable, "-I", "-S", "-c", _ASK_DRIVER]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
     return done.returncode == 0

@@ -13,34 +13,16 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..files import advance_copies, shell_commands
 from ..files.caches import is_downloading
 from ..files.interception import FileInterceptor, is_unwatched, located, unwatched
 from ..files.journal import Action, Journal
+from ..libraries.native_writers import NativeWriters
 from ..protocol.settings import Settings
-from ..replacing import Function, replace_function, replace_method
-
-# The module, the function or class, and the position and name of the argument that is the path.
-OVERWRITERS = (
-    ("safetensors", "serialize_file", 1, "filename"),
-    ("cv2", "imwrite", 0, "filename"),
-    ("torch.jit", "RecursiveScriptModule.save", 1, "f"),
-    ("torch.export", "save", 1, "f"),
-    ("pandas", "DataFrame.to_parquet", 1, "path"),
-    ("pandas", "DataFrame.to_feather", 1, "path"),
-    ("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where"),
-    ("pyarrow.ipc", "RecordBatchFileWriter.__init__", 1, "sink"),
-    ("pyarrow.ipc", "RecordBatchStreamWriter.__init__", 1, "sink"),
-    ("pyarrow.feather", "write_feather", 1, "dest"),
-    ("pyarrow.csv", "write_csv", 1, "output_file"),
-    ("polars", "DataFrame.write_parquet", 1, "file"),
-    ("polars", "DataFrame.write_csv", 1, "file"),
-    ("SimpleITK", "WriteImage", 1, "fileName"),
-    ("soundfile", "write", 0, "file"),
-)
+from ..replacing import Function, replace_function
 
 
 class FileHooks:
@@ -62,13 +44,7 @@ class FileHooks:
         """What to do to each module once it is imported."""
         if self._has_listener:
             return []
-        return [
-            *((each[0], functools.partial(self._cover, *each[1:])) for each in OVERWRITERS),
-            ("torch", self._cover_torch_save),
-            ("h5py", lambda h5py: replace_method(h5py.File, "__init__", self._open_hdf5)),
-            ("lmdb", self._cover_lmdb),
-            ("io", self._cover_open),
-        ]
+        return [*NativeWriters(self._calls.write).covers(), ("io", self._cover_open)]
 
     def before_command(self, words: Any, folder: Any, variables: Any) -> None:
         """Copy what another program is about to change, or refuse to start it."""
@@ -113,44 +89,6 @@ class FileHooks:
                 self._calls.write(path, Action.EDIT)
                 with unwatched():  # sqlite opens and closes them as it pleases
                     self.journal.note_unseen_writer(path)
-
-    def _cover(self, name: str, position: int, parameter: str, module: Any) -> None:
-        owner, _, function = name.rpartition(".")
-        around = functools.partial(self._overwrite, position, parameter)
-        replace_method(getattr(module, owner) if owner else module, function, around)
-
-    def _cover_torch_save(self, torch: Any) -> None:
-        from .. import torch_compat
-
-        replace_method(*torch_compat.OPEN_SAVED_FILE, functools.partial(self._overwrite, 1, "name"))
-
-    def _overwrite(self, at: int, name: str, _write: Function, *args: Any, **options: Any) -> Any:
-        with self._writing(args[at] if len(args) > at else options.get(name), Action.OVERWRITE):
-            return _write(*args, **options)
-
-    @contextlib.contextmanager
-    def _writing(self, path: object, action: Action) -> Iterator[None]:
-        """It is announced again after, in case it was taken for closed before it was opened."""
-        self._calls.write(path, action)
-        try:
-            yield
-        finally:
-            self._calls.write(path, Action.STAMP)
-
-    def _open_hdf5(self, _open: Function, file: Any, *args: Any, **options: Any) -> None:
-        given = {**dict(zip(("name", "mode"), args)), **options}
-        path = None if given.get("mode") in (None, "r") else given.get("name")
-        with self._writing(path, Action.OVERWRITE if given.get("mode") == "w" else Action.EDIT):
-            _open(file, *args, **options)
-
-    def _cover_lmdb(self, lmdb: Any) -> None:
-        def open_database(_open: Function, path: Any, *args: Any, **options: Any) -> Any:
-            is_folder = options.get("subdir", True)
-            data = os.path.join(os.fsdecode(path), "data.mdb") if is_folder else path
-            with self._writing(None if options.get("readonly") else data, Action.EDIT):
-                return _open(path, *args, **options)
-
-        replace_function(lmdb, "open", open_database)
 
     def _cover_open(self, _: Any) -> None:
         vars(builtins)["open"] = replace_function(io, "open", self._open_and_follow)

@@ -26,6 +26,7 @@ from ..protocol import identity, records
 from ..protocol.debug_log import tolerated
 from ..protocol.rank import process_group
 from ..protocol.settings import Settings
+from ..replacing import Function, replace_method
 from . import device, stalls
 from .file_hooks import FileHooks
 from .recorder import Recorder
@@ -100,8 +101,8 @@ class ProbedProcess:
         return self.on_cpu and (self._settings.device == "cpu" or may_fall_back)
 
     def _patch_torch(self) -> None:
-        from ..libraries import resume  # late, as Python 3.7 cannot read it
-        from . import eager  # late, as Python 3.7 cannot read it
+        from ..libraries import resume  # both late, as Python 3.7 cannot read them
+        from . import eager
 
         settings, recorder = self._settings, self._recorder
         if self._falls_back:
@@ -173,41 +174,29 @@ class ProbedProcess:
             atexit.register(sign_out)
 
     def _follow_ranks(self) -> None:
-        self._follow_group()
-        self._follow_spawned()
+        if torch.distributed.is_available() and hasattr(*torch_compat.SET_DEFAULT_GROUP):
+            replace_method(*torch_compat.SET_DEFAULT_GROUP, self._set_group)
+        replace_method(*torch_compat.RUN_SPAWNED_RANK, self._run_spawned_rank)
 
-    def _follow_group(self) -> None:
-        """mp.spawn and others set no variable: the rank is known once the group exists."""
-        if not torch.distributed.is_available() or not hasattr(*torch_compat.SET_DEFAULT_GROUP):
-            return
-        update = getattr(*torch_compat.SET_DEFAULT_GROUP)
+    def _set_group(self, update: Function, group: Any) -> None:
+        """Record the rank once the group exists, as mp.spawn and others set no variable for it."""
+        update(group)
+        if group is not None:
+            self._recorder.emit(records.GroupJoined())
 
-        @functools.wraps(update)
-        def update_and_record(group: Any) -> None:
-            update(group)
-            if group is not None:
-                self._recorder.emit(records.GroupJoined())
+    def _run_spawned_rank(self, run_rank: Function, function: Function, *args: Any) -> None:
+        """Record each rank's error. mp.spawn catches them, and passes only the first one on."""
 
-        setattr(*torch_compat.SET_DEFAULT_GROUP, update_and_record)
-
-    def _follow_spawned(self) -> None:
-        """mp.spawn catches a rank's error, and passes only the first rank's on."""
-        run_rank = getattr(*torch_compat.RUN_SPAWNED_RANK)
-
-        def record_errors(function: Callable[..., object], *args: Any) -> None:
+        def record_errors(*arguments: Any) -> None:
             try:
-                function(*args)
+                function(*arguments)
             except BaseException as error:
                 if not isinstance(error, SystemExit):
                     self.uncaught(error)
                 raise
 
-        @functools.wraps(run_rank)
-        def run_and_record(function: Callable[..., object], *args: Any) -> None:
-            run_rank(functools.partial(record_errors, function), *args)
-            self._exiting()  # a forked rank runs no exit handlers
-
-        setattr(*torch_compat.RUN_SPAWNED_RANK, run_and_record)
+        run_rank(record_errors, *args)
+        self._exiting()  # a forked rank runs no exit handlers
 
     def _note_change(self, text: str) -> None:
         self._recorder.say_once(records.Change(text))

@@ -117,7 +117,7 @@ class Recorder:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "ab") as out:
-                out.write(b"\n" * self._torn + line)
+                out.write(b"\n" + line if self._torn else line)
             self._torn = False
         except OSError:
             self._torn = True

@@ -17,6 +17,7 @@ from typing import Any
 from ..protocol.identity import SCHEDULERS
 from ..protocol.rank import rank_and_world_size
 from ..protocol.settings import Settings
+from ..replacing import Function, replace_method
 from .recorder import file_name
 
 CHILD_NUMBER_VARIABLE = "CUDATRIAGE_CHILD"
@@ -80,12 +81,10 @@ def pin_numpy(settings: Settings, numpy_random: Any) -> None:
 
 
 def number_children(settings: Settings, process_module: Any) -> None:
-    """A spawned child imports `random` before it learns which child it is, so tell it sooner."""
-    start = process_module.BaseProcess.start
+    """Tell each spawned child which one it is. It imports `random` before Python would tell it."""
     own = os.environ.get(CHILD_NUMBER_VARIABLE, "")
 
-    @functools.wraps(start)
-    def start_numbered(process: Any) -> Any:
+    def start_numbered(start: Function, process: Any) -> Any:
         os.environ[CHILD_NUMBER_VARIABLE] = " ".join(
             [_start_numbers(settings), *map(str, process._identity)]
         )
@@ -94,7 +93,7 @@ def number_children(settings: Settings, process_module: Any) -> None:
         finally:
             os.environ[CHILD_NUMBER_VARIABLE] = own
 
-    process_module.BaseProcess.start = start_numbered
+    replace_method(process_module.BaseProcess, "start", start_numbered)
 
 
 PINS: dict[str, Callable[[Settings, Any], None]] = {

@@ -21,7 +21,7 @@ RENDEZVOUS = ("init_process_group", "_new_process_group_helper", "_store_based_b
 
 
 class StallWatch:
-    """It counts its looks and not the clock, so that time spent suspended is no stall."""
+    """Looks for a stall. It counts looks, not seconds, so that time spent suspended is none."""
 
     def __init__(self, seconds: float, interval: float) -> None:
         self._limit = seconds / interval

@@ -1,8 +1,4 @@
-"""Keeps the last few batches, to tell which one a failing call was working on.
-
-The latest need not be it: a prefetcher reads ahead, and a job may have two loaders. So a batch
-is named only where the job holds values that this batch had and no other.
-"""
+"""Follows a training loop on an old torch: counts its steps, and keeps its last few batches."""
 
 from __future__ import annotations
 
@@ -12,9 +8,10 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, dataloader
 
 from .. import torch_compat
@@ -25,6 +22,45 @@ from ..tensors import equal, leaves
 from ..thread_state import state
 
 KEPT_BATCHES = 4
+_IS_COUNTED = "cudatriage_counts"  # functools.wraps passes this on to torch's own wrappers
+
+
+class StepCount:
+    """Counts optimizer steps, in a torch that has no hook for them."""
+
+    def __init__(self, on_step: Callable[[int], None]) -> None:
+        self.completed = 0
+        self._on_step = on_step
+        self._is_stepping = False
+        self._updated: set[int] = set()  # the weights that the latest step has reached
+
+    def install(self) -> None:
+        replace_method(Optimizer, "__init__", self._cover_class)
+
+    def _cover_class(self, _init: Function, *args: Any, **options: Any) -> None:
+        """Wrap `step` on the class, as a scheduler needs `optimizer.step` to be a method."""
+        kind = type(args[0])
+        if not hasattr(kind.step, _IS_COUNTED):
+            setattr(replace_method(kind, "step", self._step), _IS_COUNTED, True)
+        _init(*args, **options)
+
+    def _step(self, _update: Function, *args: Any, **options: Any) -> Any:
+        if self._is_stepping:  # one optimizer inside another
+            return _update(*args, **options)
+        self._is_stepping = True
+        try:
+            result = _update(*args, **options)
+        finally:
+            self._is_stepping = False
+        groups = getattr(args[0], "param_groups", ())
+        weights = {id(weight) for group in groups for weight in group["params"]}
+        if self._updated and self._updated.isdisjoint(weights):
+            self._updated |= weights  # a GAN's second optimizer joins the step of its first
+        else:
+            self._updated = weights
+            self.completed += 1
+            self._on_step(self.completed)
+        return result
 
 
 class KeptBatch(NamedTuple):
@@ -40,6 +76,12 @@ class KeptBatch(NamedTuple):
 
 
 class RecentBatches:
+    """Tells which batch a failing call was working on.
+
+    The latest need not be it: a prefetcher reads ahead, and a job may have two loaders. So a batch
+    is named only where the job holds values that this batch had and no other.
+    """
+
     def __init__(self) -> None:
         self._kept: collections.deque[KeptBatch] = collections.deque(maxlen=KEPT_BATCHES)
         # For each loader, the indices of the tasks that it has handed out, by their number.

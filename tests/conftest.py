@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from cudatriage.probe.protocol import debug_log
+from tests.support import FRESH
 
 
 def pytest_configure():
@@ -12,6 +13,12 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # a handler, unlike SIG_IGN, is not inherited
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """Start every command and job afresh, for a test of how processes start, signal or end."""
+    monkeypatch.setenv(FRESH, "1")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.devices import evidence_folder, gpu_count, on_cuda, variables
-from tests.support import cudatriage, environment
+from tests.support import cudatriage, environment, run_alone
 
 TRIGGER = Path(__file__).with_name("trigger.py")
 # What trigger.py passes to each op: the first bad element's index and value, and the limit.
@@ -47,17 +47,20 @@ def command(family, device):
 def read_crash(family, device, blocking, scratch):
     """Trigger the failure, save its log, and give the report on that log."""
     log = evidence_folder(scratch, "logs") / f"{family}{'-blocking' * blocking}.log"
-    crash = subprocess.run(
-        command(family, device),
-        env=environment(**variables(device), CUDA_LAUNCH_BLOCKING=str(int(blocking))),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        timeout=600,
-    )
-    log.write_bytes(crash.stdout)
+    env = {**variables(device), "CUDA_LAUNCH_BLOCKING": str(int(blocking))}
+    if device == "sim":
+        # A segfault's dump would show the frames beneath a forked script.
+        crash = run_alone(TRIGGER, family, device, env=env, fresh=family == "segfault")
+        printed = (crash.stdout + crash.stderr).encode()
+    else:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        line = command(family, device)
+        crash = subprocess.run(line, env=environment(**env), timeout=600, **streams)
+        printed = crash.stdout
+    log.write_bytes(printed)
     assert crash.returncode != 0, "the trigger did not fail"
     report = json.loads(cudatriage("read", "--format", "json", log).stdout)
-    assert [event["family"] for event in report["events"][:1]] == [family], crash.stdout.decode()
+    assert [event["family"] for event in report["events"][:1]] == [family], printed.decode()
     return report
 
 

@@ -13,6 +13,8 @@ from cudatriage.diagnosis.from_runs.audit_totals import audit_totals
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.probe.protocol.records import AuditIncrement, Finding, record_line
 from cudatriage.report import from_plain
+from tests.fork_server import server
+from tests.forked import WITH_TORCH
 from tests.support import write_script
 
 PRELUDE = """\
@@ -22,9 +24,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 torch.manual_seed(0)
 """
-
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", __name__])
 
 
 @dataclass
@@ -79,15 +78,11 @@ def trace(folder, source, **settings):
 def probe_file(script, env=None, **settings):
     records = script.with_suffix(".jsonl")
     records.write_text("")
-    child = _processes.Process(target=_child, args=(script, records, env or {}, settings))
-    child.start()
-    child.join()
+    server(*WITH_TORCH).call(_child, script, records, env or {}, settings)
     return Job(script, [json.loads(line) for line in records.read_text().splitlines()])
 
 
 def _child(script, records, env, settings):
-    import torch
-
     from cudatriage.probe.device_assert import DeviceAssertError
     from cudatriage.probe.protocol import debug_log
     from cudatriage.probe.protocol.records import Uncaught
@@ -101,8 +96,7 @@ def _child(script, records, env, settings):
 
     os.environ.update(env)
     sys.argv = [str(script)]
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method("fork")
     debug_log.write_to(str(script.parent))
     process = JobProcess(Settings(str(script.parent), **settings), emit, True, lambda tensor: True)
     session = RunSession(process)

@@ -1,12 +1,9 @@
 """Real torch jobs under `run`: which attempts are made, and how each ends."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.rerun.jobs import LOSS_ASSERT, SHIFTED_LABEL, is_gone, saved_report
-from tests.support import cudatriage, environment, run_script, write_script
+from tests.support import cudatriage, run_alone, run_script, write_script
 
 ENDLESS = """
 import os, torch
@@ -111,14 +108,8 @@ def test_a_healthy_job_is_unchanged_and_a_printed_error_is_no_finding(tmp_path):
         print(random.random(), numpy.random.rand(), net(torch.rand(2)), list(net.state_dict()))
         print(open("crash.log").read())
         """
-    done, report = run_script(tmp_path, source, "--log", "crash.log")
-    plain = subprocess.run(
-        [sys.executable, "train.py"],
-        cwd=tmp_path,
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
+    done, report = run_script(tmp_path, source, "--log", "crash.log", fresh=True)
+    plain = run_alone(tmp_path / "train.py", fresh=True)
     assert (done.returncode, done.stdout, report["events"]) == (0, plain.stdout, [])
     assert outcomes(report) == [("cpu", "finished")]
     assert "torch.compile ran eagerly." in report["attempts"][0]["changes"]
@@ -127,7 +118,7 @@ def test_a_healthy_job_is_unchanged_and_a_printed_error_is_no_finding(tmp_path):
 
 
 @pytest.mark.slow
-def test_open_randomness_is_pinned_and_differs_between_children(tmp_path):
+def test_open_randomness_is_pinned_and_differs_between_children(tmp_path, fresh_processes):
     source = """
         import multiprocessing, random, numpy
 
@@ -180,7 +171,7 @@ def test_max_steps(tmp_path):
 
 
 @pytest.mark.slow
-def test_max_memory(tmp_path):
+def test_max_memory(tmp_path, fresh_processes):
     source = """
         import time, torch
         hoard = []

@@ -10,7 +10,7 @@ import pytest
 
 from cudatriage import triage
 from tests.rerun.jobs import LOSS_ASSERT, saved_report
-from tests.support import TOOL, cudatriage, environment, run_script, write_script
+from tests.support import TOOL, cudatriage, environment, run_alone, run_script, write_script
 
 CRASH = """
 import torch
@@ -39,10 +39,7 @@ print(step, torch.rand(1).item(), random.random())
 @pytest.mark.slow
 def test_a_job_that_handles_its_index_errors_is_healthy(tmp_path, options):
     done, report = run_script(tmp_path, HANDLES_ERRORS.replace("DEVICE", "'cuda'"), *options)
-    write_script(tmp_path, HANDLES_ERRORS.replace("DEVICE", "'cpu'"))
-    plain = subprocess.run(
-        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    plain = run_alone(write_script(tmp_path, HANDLES_ERRORS.replace("DEVICE", "'cpu'")))
     assert (done.returncode, done.stdout) == (0, plain.stdout)
     assert (report["events"], report["pinpoint"], len(report["attempts"])) == ([], None, 1)
 
@@ -101,10 +98,8 @@ def test_higher_order_ops_keep_their_gradients(tmp_path):
         flex.flex_attention(q, q, q, lambda s, b, h, i, j: s + bias[j]).square().sum().backward()
         print(x.grad.tolist(), scale.grad.item(), bias.grad.tolist())
     """
-    done, _ = run_script(tmp_path, source)
-    plain = subprocess.run(
-        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    done, _ = run_script(tmp_path, source, fresh=True)
+    plain = run_alone(tmp_path / "train.py")
     assert done.stdout == plain.stdout and done.stdout.startswith("[2.0, 2.0, 2.0] 3.0 ["), (
         done.stderr
     )

@@ -12,6 +12,8 @@ import pytest
 from tests.rerun.jobs import SHIFTED_LABEL, running, saved_report
 from tests.support import ROOT, cudatriage, environment, run_script, write_script
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")
+
 OLD_PYTHON = os.environ.get("CUDATRIAGE_OLD_PYTHON")
 PROBED = "import sys; print('_cudatriage_probe' in sys.modules)"
 WRAPPER = """

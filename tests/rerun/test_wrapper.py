@@ -14,6 +14,8 @@ from cudatriage.runner import relay
 from tests.rerun.jobs import is_gone, running, saved_report, started, wait_until
 from tests.support import TOOL, cudatriage, run_script, write_script
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")
+
 SAVES_ON_SIGNAL = """
 import signal, sys, time
 seen = []
@@ -167,7 +169,8 @@ def test_at_a_terminal_the_job_sees_one_and_pdb_and_ctrl_c_work(tmp_path):
     os.close(terminal)
 
 
-CHATTY = "for n in range(50_000): print('line', n)\nopen('done', 'w').close()"
+# Half a megabyte, which is more than any pipe holds.
+CHATTY = "for n in range(1000): print('line' * 125, n)\nopen('done', 'w').close()"
 
 
 def test_a_closed_pipe_does_not_stop_the_job(tmp_path):
@@ -196,7 +199,7 @@ def test_nor_does_a_disk_that_takes_no_more(tmp_path, kilobytes, told):
     done = subprocess.run(
         [*shell, "json", sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert (done.returncode, done.stdout.count("\n")) == (0, 50_000)
+    assert (done.returncode, done.stdout.count("\n")) == (0, 1000)
     assert told in done.stderr
 
 

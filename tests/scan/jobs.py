@@ -8,11 +8,10 @@ from tests.probe.jobs import PRELUDE
 from tests.support import cudatriage, write_script
 
 
-def scan(folder, source, *options, launcher=(sys.executable,), env=None):
+def scan(folder, source, *options, launcher=(sys.executable,), env=None, fresh=False):
     write_script(folder, PRELUDE + textwrap.dedent(source))
-    done = cudatriage(
-        "scan", "-o", "report.json", *options, "--", *launcher, "train.py", cwd=folder, env=env
-    )
+    arguments = ("scan", "-o", "report.json", *options, "--", *launcher, "train.py")
+    done = cudatriage(*arguments, cwd=folder, env=env, fresh=fresh)
     report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
     assert [text for text in report["warnings"] if "scan failed" in text] == [], done.stderr
     return done, report

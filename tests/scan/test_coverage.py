@@ -92,15 +92,18 @@ FOUND = {
     ),
     "the end of a long stream": (
         """
+        import _cudatriage_probe.scan.data_pass as data_pass
+        data_pass.STREAM_BATCHES, data_pass.STREAM_SECONDS = 1000, 600  # it outlasts only the first
         class Stream(IterableDataset):
-            def __iter__(self): return (7 if n == 10_100 else 0 for n in range(10_200))
+            def __iter__(self): return (7 if n == 1100 else 0 for n in range(1200))
         epoch(DataLoader(Stream(), 1))
         """,
-        [[10_100]],
+        [[1100]],
     ),
     "a transform that goes wrong now and then": (
         """
-        import random
+        import random, _cudatriage_probe.scan.data_pass as data_pass
+        data_pass.REPEAT_SECONDS = 600  # so that a busy machine makes as many draws
         class Rows(Dataset):
             def __len__(self): return 60
             def __getitem__(self, i): return 7 if i == 33 and random.random() < 0.1 else 1

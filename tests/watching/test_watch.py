@@ -10,7 +10,7 @@ import pytest
 from tests.probe.jobs import PRELUDE
 from tests.rerun.jobs import BAD_RANK, LOOPBACK, SHIFTED_LABEL, is_gone, saved_report, wait_until
 from tests.simulator import SIMULATOR
-from tests.support import TOOL, cudatriage, environment, write_script
+from tests.support import TOOL, cudatriage, run_alone, write_script
 
 LOOP = """
 labels = torch.arange(400) % 4 + 1
@@ -42,10 +42,9 @@ def watch(folder, source, *options, command=(sys.executable,), env=SIMULATOR):
     return done, report
 
 
-def plain(folder, source, **env):
+def plain(folder, source):
     script = write_script(folder, PRELUDE + textwrap.dedent(source), "plain.py")
-    env = environment(**SIMULATOR, **env)
-    return subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    return run_alone(script, env=SIMULATOR)
 
 
 def test_a_healthy_job_ends_alike_and_an_ordinary_step_never_waits(tmp_path):
@@ -219,7 +218,7 @@ def test_env_watch_and_the_python_function(tmp_path):
     variables = json.loads(printed)
     variables["PYTHONPATH"] += ":" + SIMULATOR["PYTHONPATH"]
     script = write_script(tmp_path, PRELUDE + source)
-    subprocess.run([sys.executable, script], env=environment(**variables), capture_output=True)
+    run_alone(script, env=variables)
     verdict = "A label is 5, but cross_entropy needs 0 to 4."
     assert cudatriage(tmp_path / "run").stdout.startswith(verdict)
     assert verdict in plain(tmp_path, "import cudatriage; cudatriage.watch()\n" + source).stderr

@@ -3,8 +3,10 @@
 import fnmatch
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
+
+import msgspec
 
 from cudatriage.facts.log_facts import Assertion, SearchPhrase, find
 from cudatriage.probe.protocol.pinpoint import Family
@@ -18,8 +20,11 @@ Raised = Literal["at-op", "later", "natively", "elsewhere"]
 _SHORTEST_REMNANT, _SHORTEST_PART = 7, 15
 
 
-@dataclass(frozen=True)
-class Clue:
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One table of a signature file. docs/signatures.md and docs/causes.md explain the keys."""
+
+
+class Clue(Table, frozen=True):
     id: str
     says: str
     weight: int = 2
@@ -33,15 +38,14 @@ class Clue:
     orders_only: bool = False  # it moves its causes up, but is too weak to be shown as evidence
     restates: bool = False  # it only repeats the pinpoint, so a short report leaves it out
     # The causes that cannot be at work where it holds, each with the families for which that is so.
-    rules_out: dict[CauseId, tuple[Family, ...]] = field(default_factory=dict)
+    rules_out: dict[CauseId, tuple[Family, ...]] = msgspec.field(default_factory=dict)
 
     @property
     def phrase_id(self) -> str:
         return f"clue:{self.id}"
 
 
-@dataclass(frozen=True)
-class SignatureCause:
+class SignatureCause(Table, frozen=True):
     """A usual cause of one signature's failure. Its texts are literal."""
 
     id: CauseId
@@ -51,8 +55,7 @@ class SignatureCause:
     clues: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class CauseRule:
+class CauseRule(Table, frozen=True):
     """A cause that holds where `when` does. Its texts are templates over the facts."""
 
     name: str
@@ -74,8 +77,7 @@ class CauseRule:
     unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
 
 
-@dataclass(frozen=True)
-class PositionRule:
+class PositionRule(Table, frozen=True):
     """For kernels whose element is exactly `per_block * block + per_thread * thread`."""
 
     location: str
@@ -84,8 +86,7 @@ class PositionRule:
     per_thread: int = 0
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Table, frozen=True):
     id: str
     title: str
     meaning: str
@@ -103,12 +104,12 @@ class Signature:
     raised: Raised = "later"
     signal: str | None = None  # a job that this signal killed has this failure, printed or not
     # Where several kernels share the condition: a pattern for each, and when an op runs it.
-    kernels: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, str] = msgspec.field(default_factory=dict)
     rerun: bool = True  # whether `cudatriage run` can tell more than the log does
     ops: tuple[str, ...] = ()
     guilty: str | None = None
-    causes: tuple[SignatureCause, ...] = ()
-    positions: tuple[PositionRule, ...] = ()
+    causes: tuple[SignatureCause, ...] = msgspec.field(default=(), name="cause")
+    positions: tuple[PositionRule, ...] = msgspec.field(default=(), name="position")
     wont_help: tuple[str, ...] = ()
     references: tuple[str, ...] = ()
 

@@ -1,15 +1,14 @@
 """Loads signature files, and refuses a broken one with its name and line."""
 
-import dataclasses
 import functools
 import graphlib
 import json
 import re
 import tomllib
-import typing
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import regex
@@ -20,9 +19,8 @@ from cudatriage.diagnosis.database import (
     CauseRule,
     Clue,
     Database,
-    PositionRule,
     Signature,
-    SignatureCause,
+    Table,
 )
 from cudatriage.errors import TriageError
 from cudatriage.migrations import RETIRED_FACTS, upgrade_signature_files
@@ -36,13 +34,43 @@ _PATTERNS = ("condition_pattern", "location", "message", "guilty", "pattern")
 _SUBFOLDERS = ("kernels", "causes", "libraries")
 _Table = dict[str, Any]
 T = TypeVar("T")
-C = TypeVar("C", CauseRule, SignatureCause)
 
 
-class _File(NamedTuple):
+class _Content(Table, frozen=True):
+    format: int
+    terms: dict[str, str] = msgspec.field(default_factory=dict)
+    clue: tuple[Clue, ...] = ()
+    cause: tuple[CauseRule, ...] = ()
+    signature: tuple[_Table, ...] = ()  # each is checked once it has what it inherits
+
+
+class _OwnCauses(msgspec.Struct):
+    cause: tuple[_Table, ...] = ()
+
+
+@dataclass
+class _File:
     path: Path
     text: str
     tables: _Table
+
+    @functools.cached_property
+    def content(self) -> _Content:
+        return self.convert(self.tables, _Content)
+
+    def convert(self, table: _Table, kind: type[T]) -> T:
+        """Checks one of this file's tables, and refuses it at the line that msgspec names."""
+        try:
+            return msgspec.convert(table, kind)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$")
+        place: Any = table
+        landmarks, key = [_landmark(table)], ""
+        for step in re.findall(r"\w+", path):  # such as .cause[2].families[0]
+            place, key = (place[int(step)], key) if step.isdecimal() else (place[step], step)
+            landmarks.append(_landmark(place) if isinstance(place, dict) else f"{key} =")
+        landmarks += re.findall("unknown field `(.*)`", problem)
+        raise self.refuse(f"{key}: {problem}" if key else problem, *landmarks)
 
     def refuse(self, problem: str, *landmarks: object) -> TriageError:
         """An error at the line reached by finding each landmark after the one before."""
@@ -73,9 +101,9 @@ def _built_in() -> Database:
 
 def ids_in(folder: Path) -> set[str]:
     """The ids of a folder's signatures, and the names of its cause rules."""
+    tables = [file.tables for file in _read_folder(folder)]
     keys = (("signature", "id"), ("cause", "name"))
-    files = list(_read_folder(folder))
-    return {table[key] for file in files for kind, key in keys for table in _list(file, kind)}
+    return {each[key] for table in tables for kind, key in keys for each in table.get(kind, ())}
 
 
 def _read_folder(folder: Path) -> Iterator[_File]:
@@ -107,18 +135,16 @@ def _read_file(path: Path) -> _File:
         newer = isinstance(version, int) and version > FORMAT
         advice = "upgrade cudatriage to read it" if newer else f"start it with format = {FORMAT}"
         raise file.refuse(f"this is not a signature file of format {FORMAT}: {advice}", "format")
-    for key in file.tables.keys() - {"format", "signature", "clue", "cause", "terms"}:
-        raise file.refuse(f"unknown key {key!r}", key)
     return file
 
 
 def _extend(base: Database, files: list[_File]) -> Database:
     clues = dict(base.clues)
     for file in files:
-        clues |= {clue.id: clue for clue in (_clue(file, table) for table in _list(file, "clue"))}
+        clues |= {clue.id: _checked_clue(file, clue) for clue in file.content.clue}
     known = {signature.id: signature for signature in base.signatures}
     added: dict[str, Signature] = {}
-    entries = [(file, table) for file in files for table in _list(file, "signature")]
+    entries = [(file, table) for file in files for table in file.content.signature]
     # Those that are like another come second, so that a parent may stand in a later file.
     for file, table in sorted(entries, key=lambda entry: "like" in entry[1]):
         signature = _signature(file, table, known, clues)
@@ -127,7 +153,7 @@ def _extend(base: Database, files: list[_File]) -> Database:
         known[signature.id] = added[signature.id] = signature
     ordered = [added[table["id"]] for _, table in entries]
     signatures = (*ordered, *(old for old in base.signatures if old.id not in added))
-    terms = {name: text for file in files for name, text in _terms(file).items()}
+    terms = {name: text for file in files for name, text in file.content.terms.items()}
     return Database(signatures, clues, _rules(base.rules, files, clues), terms)
 
 
@@ -140,10 +166,10 @@ def _rules(
     """
     added: dict[str, CauseRule] = {}
     homes: dict[str, _File] = {}
-    for file, table in [(each, table) for each in files for table in _list(each, "cause")]:
-        rule = _cause(CauseRule, file, table, _landmark(table), clues)
+    for file, rule in [(each, rule) for each in files for rule in each.content.cause]:
+        _check_clue_names(file, f'name = "{rule.name}"', rule.clues + rule.needs, clues)
         if added.setdefault(rule.name, rule) is not rule:
-            raise file.refuse(f"the name {rule.name!r} is used twice", _landmark(table))
+            raise file.refuse(f"the name {rule.name!r} is used twice", f'name = "{rule.name}"')
         homes[rule.name] = file
     kept = {rule.name: rule for rule in base if rule.name not in added}
     below = {name: set(kept) for name in added}
@@ -162,68 +188,44 @@ def _rules(
             below[name] |= {other, *below.get(other, ())}
     below |= {name: kept.keys() & rule.overrides for name, rule in kept.items()}
     return tuple(
-        dataclasses.replace(rule, overrides=tuple(sorted(below[name])))
+        msgspec.structs.replace(rule, overrides=tuple(sorted(below[name])))
         for name, rule in (added | kept).items()
     )
 
 
-def _terms(file: _File) -> dict[str, str]:
-    try:
-        return msgspec.convert(file.tables.get("terms", {}), dict[str, str])
-    except msgspec.ValidationError:
-        raise file.refuse('write [terms] as lines of name = "expression"', "terms") from None
-
-
-def _cause(kind: type[C], file: _File, table: _Table, here: str, clues: dict[str, Clue]) -> C:
-    cause: C = _build(kind, file, table, here)
-    for name in (name for name in (*cause.clues, *table.get("needs", [])) if name not in clues):
+def _check_clue_names(file: _File, here: str, names: Sequence[str], clues: dict[str, Clue]) -> None:
+    for name in (name for name in names if name not in clues):
         raise file.refuse(f"there is no clue {name!r}", here, name)
-    return cause
-
-
-def _list(file: _File, key: str, holder: _Table | None = None) -> list[_Table]:
-    tables = (file.tables if holder is None else holder).get(key, [])
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        name = key if holder is None else f"signature.{key}"
-        raise file.refuse(f"write each {key} as a [[{name}]] table", _landmark(holder or {}), key)
-    return tables
 
 
 def _landmark(table: _Table) -> str:
-    return next((f'{key} = "{table[key]}"' for key in ("name", "id") if key in table), "[[")
+    """Returns text by which to find the table in its file."""
+    return next((f'{key} = "{table[key]}"' for key in ("name", "id") if key in table), "")
 
 
-def _clue(file: _File, table: _Table) -> Clue:
-    clue = _build(Clue, file, table, _landmark(table))
+def _checked_clue(file: _File, clue: Clue) -> Clue:
     if (clue.pattern is None) == (clue.when is None):
-        raise file.refuse("a clue needs either a pattern or when", _landmark(table))
+        raise file.refuse("a clue needs either a pattern or when", f'id = "{clue.id}"')
     if clue.pattern and clue.where == "log" and not (clue.words and all(clue.words)):
-        raise file.refuse("a clue in the log needs words to find it by", _landmark(table))
+        raise file.refuse("a clue in the log needs words to find it by", f'id = "{clue.id}"')
     return clue
 
 
 def _signature(
     file: _File, table: _Table, known: dict[str, Signature], clues: dict[str, Clue]
 ) -> Signature:
-    here = _landmark(table)
-    parent = known.get(str(table.get("like")))
-    if "like" in table and parent is None:
-        raise file.refuse(f"there is no signature {table['like']!r} to be like", here, "like")
-    own = {key: value for key, value in table.items() if key not in ("like", "cause", "position")}
-    inherited = {key: getattr(parent, key) for key in _INHERITED} if parent else {}
-    parent_causes = parent.causes if parent else ()
-    defaults = {cause.id: vars(cause) for cause in parent_causes}
-    causes = tuple(
-        _cause(SignatureCause, file, defaults.get(str(cause.get("id")), {}) | cause, here, clues)  # type: ignore[call-overload]
-        for cause in _list(file, "cause", table)
-    )
-    signature = dataclasses.replace(
-        _build(Signature, file, inherited | own, here),
-        causes=causes or parent_causes,
-        positions=tuple(
-            _build(PositionRule, file, p, here) for p in _list(file, "position", table)
-        ),
-    )
+    here, whole = _landmark(table), dict(table)
+    if "like" in table:
+        if (parent := known.get(str(whole.pop("like")))) is None:
+            raise file.refuse(f"there is no signature {table['like']!r} to be like", here, "like")
+        usual = {str(cause.id): msgspec.structs.asdict(cause) for cause in parent.causes}
+        own = file.convert(table, _OwnCauses)
+        causes = [usual.get(str(cause.get("id")), {}) | cause for cause in own.cause]
+        inherited = {key: getattr(parent, key) for key in _INHERITED}
+        whole = inherited | whole | {"cause": causes or parent.causes}
+    signature = file.convert(whole, Signature)
+    for cause in signature.causes:
+        _check_clue_names(file, here, cause.clues, clues)
     if problem := _incomplete(signature):
         raise file.refuse(f"{signature.id} {problem}", here)
     return signature
@@ -243,22 +245,6 @@ def _incomplete(signature: Signature) -> str | None:
     return None
 
 
-def _build(kind: type[T], file: _File, table: _Table, here: str) -> T:
-    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    for key in table:
-        if key not in fields or key in ("causes", "positions"):
-            raise file.refuse(f"unknown key {key!r}", here, key)
-    for name, field in fields.items():
-        if field.default is field.default_factory is dataclasses.MISSING and name not in table:
-            raise file.refuse(f"the key {name!r} is missing", here)
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError:
-        types = typing.get_type_hints(kind)
-        key = next(key for key in table if not _fits(table[key], types[key]))
-        raise file.refuse(f"{key} cannot be {table[key]!r:.60}", here, f"{key} =") from None
-
-
 def _fits(value: object, kind: object) -> bool:
     try:
         msgspec.convert(value, kind)
@@ -269,8 +255,9 @@ def _fits(value: object, kind: object) -> bool:
 
 def _check_expressions(file: _File, database: Database) -> None:
     """A misspelt fact would otherwise only ever be unknown."""
-    texts = [(f"{name} =", name, f"{{{{ {text} }}}}") for name, text in _terms(file).items()]
-    for table in (*_list(file, "cause"), *(c for c in _list(file, "clue") if "when" in c)):
+    texts = [(f"{name} =", name, f"{{{{ {text} }}}}") for name, text in file.content.terms.items()]
+    conditional = (clue for clue in file.content.clue if clue.when)
+    for table in map(msgspec.structs.asdict, (*file.content.cause, *conditional)):
         here = _landmark(table)
         texts.append((here, "when =", f"{{{{ {table.get('when') or 1} }}}}"))
         templates = () if table.get("quotes") else ("says", "summary", "check", "fix")

@@ -97,7 +97,7 @@ def test_check_tries_both_examples(tmp_path, old, new, printed):
             'overrides = ["unreviewed-frame"]',
             "override each other",
         ),
-        ('["class-target"]', '["labels"]', "families cannot be"),
+        ('["class-target"]', '["labels"]', "families: Invalid enum value"),
     ],
 )
 def test_a_broken_rule_is_refused_with_its_line(tmp_path, good, bad, complaint):

@@ -117,13 +117,17 @@ def test_a_team_can_replace_a_built_in_signature(tmp_path):
     [
         ("format = 2", "format = 3", "upgrade cudatriage"),
         ('family = "other-assert"', "family = other", "Invalid value"),
-        ('family = "other-assert"', 'family = "splat"', "family cannot be 'splat'"),
-        ('family = "other-assert"', 'famly = "other-assert"', "unknown key 'famly'"),
+        ('family = "other-assert"', 'family = "splat"', "family: Invalid enum value 'splat'"),
+        ('family = "other-assert"', 'famly = "other-assert"', "unknown field `famly`"),
         ('family = "other-assert"', 'like = "nothing"', "no signature 'nothing'"),
-        ('conditions = ["radius > 0"]', 'conditions = "radius > 0"', "conditions cannot be"),
+        (
+            'conditions = ["radius > 0"]',
+            'conditions = "radius > 0"',
+            "conditions: Expected `array`",
+        ),
         ('conditions = ["radius > 0"]', 'condition_pattern = "radius ("', "not a valid pattern"),
         ('clues = ["pruned", "diverged"]', 'clues = ["omen"]', "no clue 'omen'"),
-        ("weight = 3", 'weight = "3"', "weight cannot be '3'"),
+        ("weight = 3", 'weight = "3"', "weight: Expected `int`"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_name_and_line(tmp_path, good, bad, complaint):

@@ -12,10 +12,7 @@ from cudatriage.logs.input.clean import clean, decode
 from cudatriage.logs.input.sources import Source
 from cudatriage.logs.input.unpack import blocks
 from cudatriage.logs.parse import counting, phrase_search
-from cudatriage.logs.parse.assertions import read_assertions
-from cudatriage.logs.parse.intact_runs import Run, read_runs
 from cudatriage.logs.parse.lines import split_lines
-from cudatriage.logs.parse.zeroed_text import ZeroedText
 from tests.logs.crashes import (
     ASSERT_ERROR,
     CONDITION,
@@ -84,25 +81,31 @@ def tally_of(text):
 
 
 def read_one_by_one(monkeypatch):
-    monkeypatch.setattr(counting, "read_runs", read_assertions)
+    monkeypatch.setattr(counting.Tally, "_skip_dropped", lambda self, text: 0)
     monkeypatch.setattr(counting, "_strays_throughout", lambda data: None)
     monkeypatch.setattr(counting.Tally, "_count_cleaned", lambda self, cleaned: False)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_runs_read_as_their_assertions_do_one_by_one(seed, monkeypatch):
-    text = random_flood(random.Random(seed), 300)
-    items = list(read_runs(text))
-    assert any(isinstance(item, Run) for item in items)
-    singly = [
-        printed
-        for item in items
-        for printed in (map(item.table.printed, item.rows) if isinstance(item, Run) else [item])
-    ]
-    assert singly == list(read_assertions(text))
+@pytest.mark.parametrize("seed", range(12))
+def test_a_flood_of_many_kinds_counts_as_it_does_one_by_one(seed, monkeypatch):
+    rng = random.Random(seed)
+    text = random_flood(rng, 2500) + "\n" + random_flood(rng, 2500)
     fast = tally_of(text)
     read_one_by_one(monkeypatch)
     assert fast == tally_of(text)
+
+
+@pytest.mark.parametrize("again", [None, 0, 5999])
+def test_a_kept_kind_is_counted_among_thousands_that_are_dropped(again, monkeypatch):
+    lines = [assertion(condition=f"n_classes > {n}") for n in range(6000)]
+    if again is not None:
+        lines[5900] = assertion(condition=f"n\\_classes>{again}")
+    kinds, dropped = fast = tally_of("".join(lines))
+    counts = {kind.condition: kind.count for kind in kinds}
+    assert sum(counts.values()) + dropped == 6000
+    assert counts["n_classes > 0"] == (2 if again == 0 else 1)
+    read_one_by_one(monkeypatch)
+    assert fast == tally_of("".join(lines))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -159,7 +162,7 @@ def test_zeroing_digits_changes_no_match(seed, monkeypatch):
     examples = [text for known in database.signatures for text in known.matches + known.near_misses]
     text = "\n".join(rng.sample(examples, 40) + flood(20).splitlines()) + "\n" + ASSERT_ERROR
     fast = hits_in(text, database.phrases())
-    monkeypatch.setattr(ZeroedText, "for_pattern", lambda self, pattern: self._text)
+    monkeypatch.setattr(phrase_search, "TO_ZERO", None)
     assert fast
     assert fast == hits_in(text, database.phrases())
 

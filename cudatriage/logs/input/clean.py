@@ -1,6 +1,6 @@
 """Undoes what terminals, log shippers, web pages and e-mail do to text."""
 
-import contextlib
+import functools
 import html
 import json
 import re
@@ -35,15 +35,15 @@ _PLAIN = {
     **dict.fromkeys("\xa0\u202f" + "".join(map(chr, range(0x2002, 0x200B))), " "),
     **dict(zip("\u2018\u2019\u201c\u201d：，（）", "''\"\":,()", strict=True)),
 }
+TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+# With zeros for digits most lines of a log are alike, so few are ever examined.
+_guess = functools.lru_cache(maxsize=256)(functools.partial(detect, allow_utf8=True))
 
 
 def decode(data: bytes) -> str:
-    """Line by line, since programs with different encodings share one log."""
-    if b"\x1b" not in data:  # with an escape, even ASCII bytes can be ISO-2022-JP
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode()
+    """Decodes each line by itself, since programs with different encodings share one log."""
     lines = data.splitlines(keepends=True)
-    return "".join(line.decode(detect(line, allow_utf8=True), "replace") for line in lines)
+    return "".join(line.decode(_guess(line.translate(TO_ZERO)), "replace") for line in lines)
 
 
 def clean(text: str) -> str:

@@ -10,13 +10,13 @@ from cudatriage.facts.log_facts import shorten
 from cudatriage.logs.parse.lines import prefix_length
 from cudatriage.logs.parse.prose import is_prose
 
-MAX_CONDITION = 500
-MAX_FILE_NAME = 130  # a little more than _FILE can match
-MARKER_REACH = 160  # how far after an assertion its repeat marker may stand
+_MAX_CONDITION = 500
+_MARKER_REACH = 160  # how far after an assertion its repeat marker may stand
 # A condition never runs into the next assertion, though interleaved output can make it seem to.
 _SAME_LINE = r"(?!Assertion |side assertion |\.(?:cu|hip):\d|block: \[|thread: \[)[^\n]"
 _UNQUOTED = rf"(?:(?!`){_SAME_LINE})"
 _QUOTED = rf"(?:{_SAME_LINE}|\n(?!\n))"
+_PLAIN = rf"[^`'\n:]{{1,{_MAX_CONDITION}}}+(?<!ssertion )"  # most conditions, in one quick step
 _BARE = rf"(?:{_SAME_LINE}|\n(?![\nA-Z\[]))"  # with no quotes, a new record must end it
 # It opens with a literal, for speed. Then come the form that prints values, the usual one, the
 # usual one without its backticks, and one that was cut just after its condition.
@@ -24,15 +24,14 @@ _ASSERTION = re.compile(
     r"ssertion(?<=[Aa]ssertion)(?!Error|Fail|s\b)[\s*:]{0,12}+(?:"
     rf"failed: (?:`|(?<=\]: Assertion failed: ))(?P<tagged>{_UNQUOTED}{{1,400}}?)(?:`|(?=: [A-Z]))"
     r"(?:: (?P<values>(?:(?!\[CUDA_KERNEL)[^\n]){1,400}))?"
-    rf"|`(?P<quoted>{_QUOTED}{{0,{MAX_CONDITION}}}?)(?P<close>[`'])[\s*]{{0,12}}failed"
-    rf"|(?P<bare>{_BARE}{{1,{MAX_CONDITION}}}?)[\s*]{{0,12}}failed(?![a-z:]| \(| to )"
+    rf"|`(?P<quoted>{_PLAIN}|{_QUOTED}{{0,{_MAX_CONDITION}}}?)(?P<close>[`'])[\s*]{{0,12}}failed"
+    rf"|(?P<bare>{_BARE}{{1,{_MAX_CONDITION}}}?)[\s*]{{0,12}}failed(?![a-z:]| \(| to )"
     rf"|`(?P<unfinished>{_UNQUOTED}{{1,400}})`(?!\w))"
 )
 # Old CPU checks give their place after the condition.
 _HOST_PLACE = re.compile(r"\.?[^\n]{0,120}?\sat [^\n]{0,300}?(\w+\.c(?:pp)?):(\d{1,7})")
 _FILE = rf"(?<![\w.+-])([\w.+-]{{1,120}}\.(?:cuh?|hip|hpp|h|cpp|cc|c|py)|{NO_FILE})"
 _LOCATION = re.compile(rf"{_FILE}: ?(\d{{1,7}}):", re.ASCII)
-FILE_AT_END = re.compile(rf"{_FILE}\Z", re.ASCII)
 _COORDINATES = re.compile(rf"block:\s*{TRIPLE},\s*thread:\s*{TRIPLE}[\s:*]*$")
 _ANY_COORDINATES = re.compile(rf"{COORDINATE_LABEL}|\d, ?\d+, ?\d+\]")
 _FROM_A_KERNEL = re.compile(rf"{_ANY_COORDINATES.pattern}|^ (?:operator\(\)|lambda \[)")
@@ -81,25 +80,18 @@ class _Head(NamedTuple):
 
 
 def read_assertions(text: str) -> Iterator[Printed]:
-    yield from in_our_report(text)
-    yield from (printed for printed, _ in read_from(text, 0))
-
-
-def in_our_report(text: str) -> Iterator[Printed]:
+    """Yields every assertion in the text, whole or in part, and those that our own report names."""
     for ours in _IN_OUR_REPORT.finditer(text) if "(assertion failed" in text else ():
         line, times = (int(n.replace(",", "")) if n else None for n in ours.group(2, 4))
         yield Printed(ours.start(), "", ours[1], line, None, ours[3], times=times or 1)
-
-
-def read_from(text: str, done: int) -> Iterator[tuple[Printed, int | None]]:
-    """Each assertion after `done`. A whole one comes with its end, where reading can resume."""
-    for match in _ASSERTION.finditer(text, done):
+    done = 0
+    for match in _ASSERTION.finditer(text):
         if printed := _whole(text, max(done, match.start() - _MAX_HEAD), match):
             if printed.start - done > 12:
-                yield from ((part, None) for part in _fragments(text, done, printed.start))
+                yield from _fragments(text, done, printed.start)
             done = match.end()
-            yield printed, done
-    yield from ((part, None) for part in _fragments(text, done, len(text)))
+            yield printed
+    yield from _fragments(text, done, len(text))
 
 
 def _whole(text: str, earliest: int, match: re.Match[str]) -> Printed | None:
@@ -109,21 +101,25 @@ def _whole(text: str, earliest: int, match: re.Match[str]) -> Printed | None:
     on_device = bool(coordinates or rocm or _ANY_COORDINATES.search(before[-40:]))
     head = _head(before[: coordinates.start()] if coordinates else before, on_device)
     start = earliest + head.offset
-    prefix = prefix_before(before, head.offset)
+    prefix = _prefix_before(before, head.offset)
     raw = next(
         match[name]
         for name in ("tagged", "quoted", "bare", "unfinished")
         if match[name] is not None
     )
-    printed = Printed(start, prefix, *head[1:], tidy_condition(raw))
+    condition = _tidy_condition(raw)
     if not on_device:
-        return _off_device(printed, text, match)
+        return _off_device(Printed(start, prefix, *head[1:], condition), text, match)
     intact = coordinates or rocm or "local id" in before
     thread = None
     if coordinates:
         x, y, z, thread_x = map(int, coordinates.groups()[:4])
         thread = (x, y, z), thread_x
-    return printed._replace(
+    return Printed(
+        start,
+        prefix,
+        *head[1:],
+        condition,
         detail=match["values"] and shorten(match["values"].strip()),
         thread=thread,
         times=_times(text, prefix, match.end()),
@@ -145,7 +141,7 @@ def _off_device(printed: Printed, text: str, match: re.Match[str]) -> Printed | 
     return printed._replace(form="quoted", times=_times(text, printed.prefix, match.end()))
 
 
-def prefix_before(text: str, end: int) -> str:
+def _prefix_before(text: str, end: int) -> str:
     """The line up to `end`. A cut start is marked, or a number there could pass for a rank."""
     line = text[max(0, end - _MAX_PREFIX) : end].rpartition("\n")[2]
     return f"...{line}" if len(line) == _MAX_PREFIX else line
@@ -172,11 +168,11 @@ def _last_location(before: str, on_device: bool) -> _Head:
         return _Head(len(before))
     if location[1] == "unknown" or location[1].startswith("<"):
         return _Head(location.start())
-    return _Head(location.start(), location[1], int(location[2]), kernel_name(rest))
+    return _Head(location.start(), location[1], int(location[2]), _kernel_name(rest))
 
 
 @functools.lru_cache(maxsize=256)
-def kernel_name(rest: str) -> str | None:
+def _kernel_name(rest: str) -> str | None:
     """The function's bare name. Old builds print its whole C++ signature."""
     end = _KERNEL_END.search(rest)
     signature = rest[: end.start() if end else None].strip()
@@ -188,7 +184,8 @@ def kernel_name(rest: str) -> str | None:
     return name[1] if name and name[1] != "unknown" else None
 
 
-def tidy_condition(raw: str) -> str:
+@functools.lru_cache(maxsize=256)
+def _tidy_condition(raw: str) -> str:
     """Without the line breaks, prefixes and Markdown that were added on the way."""
     first, *wrapped = raw.split("\n")
     text = " ".join([first, *(line[prefix_length(line) :] for line in wrapped)])
@@ -201,7 +198,7 @@ def _times(text: str, prefix: str, end: int) -> int:
     """How many printings this one stands for, by the markers of Ray, syslog and `--tee`."""
     if "repeated" in prefix and (marker := _REPEATS_BEFORE.search(prefix)):
         return int(marker[1])
-    if text.find("epeated ", end, end + MARKER_REACH) < 0 or not (
+    if text.find("epeated ", end, end + _MARKER_REACH) < 0 or not (
         marker := _REPEATS.match(text, end)
     ):
         return 1
@@ -210,14 +207,10 @@ def _times(text: str, prefix: str, end: int) -> int:
     return int(marker["times"].replace(",", "")) + bool(marker["more"] or marker["earlier"])
 
 
-def may_hold_fragment(gap: str) -> bool:
-    return ".cu" in gap or ".hip" in gap or "` failed" in gap
-
-
 def _fragments(text: str, start: int, end: int) -> Iterator[Printed]:
     """Assertions that lack their end or their beginning, between the whole ones."""
     gap = text[start:end]
-    if not may_hold_fragment(gap):
+    if not (".cu" in gap or ".hip" in gap or "` failed" in gap):
         return
     found = False
     for location in _LOCATION.finditer(gap):
@@ -228,15 +221,15 @@ def _fragments(text: str, start: int, end: int) -> Iterator[Printed]:
             remnant = _CUT_CONDITION.search(rest)
             yield Printed(
                 start + location.start(),
-                prefix_before(gap, location.start()),
+                _prefix_before(gap, location.start()),
                 location[1],
                 int(location[2]),
-                kernel_name(rest),
+                _kernel_name(rest),
                 None,
                 detail=remnant and remnant[1],
                 form="device" if _FROM_A_KERNEL.search(rest) else "quoted",
             )
     if not found and (tail := _TAIL_ONLY.search(gap)):
-        prefix = prefix_before(gap, tail.start())
+        prefix = _prefix_before(gap, tail.start())
         if not is_prose(prefix, gap[tail.end() :]) and "ssertion" not in prefix:
             yield Printed(start + tail.start(), "", None, None, None, None, tail[1], "quoted")

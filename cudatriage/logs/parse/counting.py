@@ -1,36 +1,39 @@
 """Counts every assertion in a log, exactly, in memory that does not grow with it.
 
-Each stretch takes the quickest way that applies to it:
-
-1. An assertion seen often enough to be a flood is counted in the raw bytes (floods.py).
-2. What is left is cleaned. If that leaves a known flood, as unwrapping can, it is counted likewise.
-3. Runs of undamaged assertions are read together, however many differ (intact_runs.py).
-4. The rest is read one by one (assertions.py).
+Assertions are read one by one (assertions.py) until one has been seen often enough to be a flood.
+From then on it is counted in bulk (floods.py): in the raw bytes, or where those are damaged, as by
+wrapping, once they have been cleaned. Only the first and last few kinds are kept, so a stretch that
+holds none of those is counted without being read.
 """
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from ahocorasick_rs import BytesAhoCorasick
 
 from cudatriage.facts.log_facts import Assertion, Printing
 from cudatriage.logs.input.clean import clean
-from cudatriage.logs.parse.assertions import Printed, Thread
+from cudatriage.logs.parse.assertions import Printed, read_assertions
 from cudatriage.logs.parse.floods import STRAY, Counted, Flood, Hits, shapes_in
-from cudatriage.logs.parse.intact_runs import Key, Run, read_runs
 from cudatriage.logs.parse.lines import host_of, rank_of, time_of
 
 FIRST_KINDS, LAST_KINDS = 24, 8
 MAX_THREADS = 1024
 MAX_RANKS = 4096
-_MAX_SHAPES = 8
 _MARGIN = 1024
 _SAMPLE = 8 * _MARGIN  # the end of a stretch, from which shapes are learnt
 _ALIKE = 6  # characters
 _UNRELIABLE = str.maketrans("", "", " `*")  # characters that some printings lose
+_LOST_IN_PRINTING = (
+    b" `*'\"\\\n"  # those, and the quotes, escapes and breaks that reading takes out
+)
 
 _NO_FLOOD = Flood()
+
+Key = tuple[str | None, int | None, str | None, bool]  # file, line, condition, garbled
 
 
 class Extent(NamedTuple):
@@ -92,20 +95,39 @@ class Tally:
         return [kind for _, kind in kept]
 
     def _read(self, data: bytes, offset: int) -> bool:
+        """Cleans a stretch and counts its assertions. Returns whether there were any."""
         text = clean(data.decode(errors="replace"))
         cleaned = text.encode() if len(data) > _SAMPLE else data
         if cleaned != data and self._count_cleaned(cleaned):
             return True
-        found = False
-        for item in read_runs(text):
-            found = True
-            if isinstance(item, Run):
-                self._add_run(item, offset)
-            else:
-                self._add_one(item, offset)
+        skipped = self._skip_dropped(text)
+        found = list(read_assertions(text[skipped:]))
+        for printed in found:
+            self._add_one(printed, offset + skipped)
         if cleaned != data:
             self._cleaned_flood = self._learn(self._cleaned_flood, cleaned[-_SAMPLE:])
-        return found
+        return bool(found)
+
+    def _skip_dropped(self, text: str) -> int:
+        """Counts a start of the text whose assertions would all be dropped. Returns its length.
+
+        That is so where the text ends in enough new kinds to push out all the others, and its start
+        holds none of the kinds that are then kept.
+        """
+        if len(self._kinds) < FIRST_KINDS or len(text) < _SAMPLE or "epeated " in text:
+            return 0
+        cut = text.rfind("\n", 0, -_SAMPLE // 2) + 1
+        ending = list(dict.fromkeys(map(_key, read_assertions(text[cut:]))))[-LAST_KINDS:]
+        if len(ending) < LAST_KINDS or not self._kinds.keys().isdisjoint(ending):
+            return 0
+        start = text[:cut].encode()
+        count = start.count(b"ssertion")
+        if not count == start.count(b"ssertion `") == start.count(b" failed."):
+            return 0  # some are damaged, and only reading can count those
+        if _holds_any(start, [*list(self._kinds)[:FIRST_KINDS], *ending]):
+            return 0
+        self.dropped += count
+        return cut
 
     def _count_cleaned(self, cleaned: bytes) -> bool:
         """Counts in bulk, and only where reading closely would add nothing but the count."""
@@ -128,35 +150,10 @@ class Tally:
         kind.count += printed.times
         kind.threads_complete &= printed.times <= 1
         self._note_rank(kind, printed.prefix, offset + printed.start)
-        _note_threads(kind, [printed.thread])
-
-    def _add_run(self, run: Run, offset: int) -> None:
-        table = run.table
-        for rows in filter(None, self._rows_kept(run)):
-            for printed in map(table.printed, table.firsts(rows)):
-                kind = self._kind(printed)
-                self._note_rank(kind, printed.prefix, offset + printed.start)
-            kind.count += len(rows)
-            if kind.threads_complete or len(kind.threads) < MAX_THREADS:
-                _note_threads(kind, table.threads(rows))
-
-    def _rows_kept(self, run: Run) -> Iterable[list[int]]:
-        """The rows of each kind that is still kept when the run ends. The others are dropped."""
-        kept: dict[Key, list[int]] = {key: [] for key in self._kinds}
-        last_kinds = collections.deque(list(kept)[FIRST_KINDS:])
-        for row, key in enumerate(run.table.keys(run.rows), run.rows.start):
-            if key in kept:
-                kept[key].append(row)
-                continue
-            if len(last_kinds) == LAST_KINDS:
-                oldest = last_kinds.popleft()
-                self.dropped += len(kept.pop(oldest))
-                if oldest in self._kinds:
-                    self.dropped += self._kinds.pop(oldest).count
-            if len(kept) >= FIRST_KINDS:
-                last_kinds.append(key)
-            kept[key] = [row]
-        return kept.values()
+        if printed.thread and len(kind.threads) < MAX_THREADS:
+            kind.threads.add(printed.thread)
+        elif printed.thread not in kind.threads:
+            kind.threads_complete = False
 
     def _add_bulk(self, counted: Counted, offset: int) -> None:
         kind = self._kind(counted.shape.example)
@@ -196,20 +193,30 @@ class Tally:
             if _key(shape.example) in floods
             and all((shape.head, shape.tail) != (old.head, old.tail) for old in known)
         ]
-        return Flood([*new, *known][:_MAX_SHAPES]) if new else flood
+        return Flood([*new, *known][: FIRST_KINDS + LAST_KINDS]) if new else flood
 
 
-def _note_threads(kind: Assertion, threads: Iterable[Thread | None]) -> None:
-    for thread in threads:
-        if thread and len(kind.threads) < MAX_THREADS:
-            kind.threads.add(thread)
-        elif thread not in kind.threads:
-            kind.threads_complete = False
+def _holds_any(text: bytes, keys: list[Key]) -> bool:
+    """Whether the text has both the line number and the condition of one of these kinds."""
+    squeezed = text.translate(None, _LOST_IN_PRINTING)
+    words = []
+    for _, line, condition, _ in keys:
+        ending = f"{condition or ''}failed".encode().translate(None, _LOST_IN_PRINTING)
+        words.append({ending, b":%d:" % line} if line else {ending})
+    wanted = list(set().union(*words))
+    hits = BytesAhoCorasick(wanted).find_matches_as_indexes(squeezed, overlapping=True)
+    found = {wanted[word] for word, _, _ in hits}
+    return any(both <= found for both in words)
 
 
 def _key(printed: Printed) -> Key:
-    condition = printed.condition and printed.condition.translate(_UNRELIABLE)
+    condition = printed.condition and _squeezed(printed.condition)
     return printed.file, printed.line, condition, printed.garbled
+
+
+@functools.lru_cache(maxsize=256)
+def _squeezed(condition: str) -> str:
+    return condition.translate(_UNRELIABLE)
 
 
 def _damage(item: tuple[Key, Assertion]) -> tuple[int, ...]:

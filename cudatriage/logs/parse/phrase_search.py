@@ -11,13 +11,15 @@ from typing import NamedTuple
 from ahocorasick_rs import AhoCorasick, Implementation
 
 from cudatriage.facts.log_facts import SearchPhrase, find_all, shorten
+from cudatriage.logs.input.clean import TO_ZERO
 from cudatriage.logs.parse.lines import Line
 from cudatriage.logs.parse.prose import is_prose
-from cudatriage.logs.parse.zeroed_text import ZeroedText
 
 _REACH = 300  # how far from its trigger word a match may extend
 _ECHO = 50
 _MAX_CLUE_TRIES = 200
+# In a pattern: a digit that is no count as in {1,9}, a back reference, or a character by name.
+_TELLS_DIGITS = re.compile(r"\d(?![\d,]*\})|\(\?P=|\\[gNpP]")
 _RAY_REPEATS = re.compile(r"\[repeated (\d{1,9})x across cluster\]")
 _ERROR_NAME = re.compile(r"[\w.]{0,80}(?:Error|Exception): ")
 
@@ -59,7 +61,8 @@ class Finder:
         self._text = "\n".join([line.text for line in lines])
         # The same offsets, for messages that were wrapped between words.
         self._flat = self._text.replace("\n", " ")
-        self._zeroed = ZeroedText(self._text)
+        # With every digit a zero, a flood's lines are alike, and one cached search serves them all.
+        self._zeroed = self._text.encode().translate(TO_ZERO).decode()
         self._starts = [0, *itertools.accumulate([len(line.text) + 1 for line in lines])]
 
     def hits(self, phrases: Phrases) -> Iterator[tuple[SearchPhrase, Hit]]:
@@ -69,7 +72,7 @@ class Finder:
     def _hits(self, phrase: SearchPhrase, places: list[int]) -> Iterator[Hit]:
         """Every match of a failure, in order; for a clue, the first is enough."""
         done = 0
-        text = self._zeroed.for_pattern(phrase.pattern)
+        text = self._text if _TELLS_DIGITS.search(phrase.pattern) else self._zeroed
         for place in places if phrase.failure else places[:_MAX_CLUE_TRIES]:
             if place < done:
                 continue

@@ -6,7 +6,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 # cudatriage exits with 1 when it finds a crash, which is what the demo is for.
 FOUND := || [ $$? -eq 1 ]
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -rs
+# One more than the cores, as a test often waits for its job.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
+PYTEST = $(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist loadfile -rs
 
 .PHONY: demo test test-all test-slow bytecode gpu-wheels test-gpu lint benchmarks
 
@@ -22,7 +24,7 @@ test: bytecode
 test-all: bytecode
 	$(PYTEST) -m "not gpu"
 
-# The tests start the tool hundreds of times, and the environment may forbid it to cache its code.
+# The tests start Python hundreds of times, and the environment may forbid it to cache our code.
 bytecode: .venv/has-test
 	$(BIN)/python -m compileall -q cudatriage tests/simulator
 

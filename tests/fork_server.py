@@ -1,8 +1,8 @@
 """A server that has imported torch once, and forks a process for each call.
 
 Importing torch takes seconds, and a fork takes milliseconds. For example,
-`server("torch").call(train, folder)` runs `train(folder)` in a new process that has torch already,
-and gives its exit status. Each pytest worker starts its own servers, as they are first needed.
+`server(sys.executable).call(train, folder)` runs `train(folder)` in a new process that has torch
+already, and gives its exit status. Each pytest worker starts its own server when it needs one.
 """
 
 import atexit
@@ -14,19 +14,21 @@ import os
 import pickle
 import select
 import subprocess
-import sys
 import threading
 import traceback
 from pathlib import Path
 
 import psutil
 
+# An optimizer imports torch._dynamo, which takes as long as torch itself.
+PRELOADED = ("torch", "torch._dynamo", "tests.preloaded")
+
 
 class ForkServer:
-    def __init__(self, modules):
+    def __init__(self, python):
         self._lock = threading.Lock()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, *modules],
+            [python, "-m", __name__],
             cwd=Path(__file__).parent.parent,
             env={**os.environ, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
@@ -52,9 +54,9 @@ class ForkServer:
 
 
 @functools.cache
-def server(*modules):
-    """The server that has imported these modules."""
-    return ForkServer(modules)
+def server(python):
+    """The server that runs in this Python, which needs torch and cudatriage's dependencies."""
+    return ForkServer(python)
 
 
 def kill_tree(pid):
@@ -70,13 +72,13 @@ def replace_environment(variables):
     os.environ.update(variables)
 
 
-def serve(modules):
+def serve():
     """Answer each request with the process's id, and then with its status."""
     requests, replies = open(os.dup(0), "rb"), os.dup(1)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     gc.disable()
-    for module in modules:
+    for module in PRELOADED:
         importlib.import_module(module)
     gc.freeze()  # or each fork's first collection would copy all of our memory
     gc.enable()
@@ -101,4 +103,4 @@ def status_of_call(function, arguments, variables):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1:])
+    serve()

@@ -35,8 +35,6 @@ from pathlib import Path
 
 from tests.fork_server import replace_environment, server
 
-# One server serves these commands and tests/probe/jobs.py.
-WITH_TORCH = ("torch", "torch._dynamo", "tests.preloaded")
 COMMANDS = ("run", "scan", "watch", "replay")
 _READ_AT_START = ("PYTHON", "TORCH", "OMP_", "LANG", "LC_")
 _HANDLED = {"PYTHONPATH", "PYTHONUNBUFFERED", "TORCH_COMPILE_DISABLE"}
@@ -75,7 +73,7 @@ def run(main, command, cwd, stdin, env, timeout):
     with tempfile.TemporaryDirectory() as folder:
         outputs = Path(folder, "stdout"), Path(folder, "stderr")
         arguments = (main, command, os.path.abspath(cwd or ""), stdin, env, outputs)
-        status = server(*WITH_TORCH).call(_start, *arguments, timeout=timeout)
+        status = server(sys.executable).call(_start, *arguments, timeout=timeout)
         texts = (path.read_text(encoding="utf-8", errors="replace") for path in outputs)
         return subprocess.CompletedProcess(command, status, *texts)
 

@@ -1,11 +1,9 @@
 """`pytest --cudatriage` on a suite of its own, on the simulated accelerator."""
 
 import re
-import subprocess
-import sys
 
 from tests.simulator import SIMULATOR
-from tests.support import environment, write_script
+from tests.support import run_alone, write_script
 
 SUITE = """
     import pytest
@@ -34,16 +32,12 @@ SUITE = """
 """
 
 
-def run_pytest(folder, source, *options):
+def run_pytest(folder, source, *options, fresh=False):
+    """Unless it is `fresh`, pytest starts in a forked process that has torch already."""
     write_script(folder, source, "test_model.py")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-rA", *options],
-        cwd=folder,
-        env=environment(**SIMULATOR, COLUMNS="300"),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+    imports = "import pytest" if fresh else "import pytest, torch"
+    main = write_script(folder, f"{imports}\nraise SystemExit(pytest.console_main())", "main.py")
+    done = run_alone(main, "-rA", *options, env={**SIMULATOR, "COLUMNS": "300"}, fresh=fresh)
     summary = re.findall(r"^([A-Z]+) test_model.py::(\w+)(.*)", done.stdout, re.MULTILINE)
     return done, {name: (outcome, message) for outcome, name, message in summary}
 
@@ -55,7 +49,7 @@ def test_without_the_flag_one_assert_fails_every_later_test(tmp_path):
 
 
 def test_only_the_guilty_tests_fail_with_value_and_bound(tmp_path):
-    done, results = run_pytest(tmp_path, SUITE, "--cudatriage")
+    done, results = run_pytest(tmp_path, SUITE, "--cudatriage", fresh=True)
     assert {name: outcome for name, (outcome, _) in results.items()} == {
         "test_before": "PASSED",
         "test_guilty": "FAILED",
@@ -97,5 +91,5 @@ def test_with_the_flag_off_next_to_nothing_is_imported(tmp_path):
                 "cudatriage.integrations.pytest_plugin",
             }
     """
-    done, results = run_pytest(tmp_path, suite)
+    done, results = run_pytest(tmp_path, suite, fresh=True)
     assert results["test_modules"][0] == "PASSED", done.stdout

@@ -14,7 +14,6 @@ from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.probe.protocol.records import AuditIncrement, Finding, record_line
 from cudatriage.report import from_plain
 from tests.fork_server import server
-from tests.forked import WITH_TORCH
 from tests.support import write_script
 
 PRELUDE = """\
@@ -75,10 +74,10 @@ def trace(folder, source, **settings):
     return probe(folder, source, trace_from=start, **settings)
 
 
-def probe_file(script, env=None, **settings):
+def probe_file(script, env=None, python=sys.executable, **settings):
     records = script.with_suffix(".jsonl")
     records.write_text("")
-    server(*WITH_TORCH).call(_child, script, records, env or {}, settings)
+    server(python).call(_child, script, records, env or {}, settings)
     return Job(script, [json.loads(line) for line in records.read_text().splitlines()])
 
 

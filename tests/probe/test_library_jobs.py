@@ -1,6 +1,7 @@
 """Jobs in real libraries: the user's own row is shown, and the advice, followed, ends the crash."""
 
-import importlib.util
+import os
+import sys
 
 import pytest
 
@@ -182,20 +183,28 @@ CASES = {
 }
 
 
-def advice(tmp_path, source):
-    job = probe(tmp_path, source)
-    return job if job.finding.trace_from is None else probe(tmp_path, source, trace_from=0)
+# PyPI has no torchvision for a CPU build of torch, so these run in a Python of their own.
+NEED_TORCHVISION = ("segmentation_models_pytorch", "torchvision", "timm")
+VISION_PYTHON = os.environ.get("CUDATRIAGE_VISION_PYTHON")
+
+
+def advice(tmp_path, source, python):
+    job = probe(tmp_path, source, python=python)
+    if job.finding.trace_from is None:
+        return job
+    return probe(tmp_path, source, python=python, trace_from=0)
 
 
 @pytest.mark.parametrize("package", CASES)
 def test_the_advice_ends_the_crash(tmp_path, package):
-    if importlib.util.find_spec(package) is None:
-        pytest.skip(f"{package} is not installed: it needs a torchvision that fits this torch")
+    python = VISION_PYTHON if package in NEED_TORCHVISION else sys.executable
+    if not python:
+        pytest.skip(f"set CUDATRIAGE_VISION_PYTHON to a Python that has {package} and cudatriage")
     source, words, *edits = CASES[package]
-    assert words in advice(tmp_path, source).cause.fix
+    assert words in advice(tmp_path, source, python).cause.fix
     for edit in edits:
         source = source.replace(*edit)
-    assert probe(tmp_path, source).all("finding") == []
+    assert probe(tmp_path, source, python=python).all("finding") == []
 
 
 TINY_BERT = "T.BertModel(T.BertConfig(**BERT))"

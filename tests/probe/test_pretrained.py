@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 
 from tests.support import run_script
 
-pytestmark = [pytest.mark.slow, pytest.mark.overlapping]
+pytestmark = pytest.mark.slow
 
 GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 

@@ -15,13 +15,19 @@ from tests.support import cudatriage
 
 
 @pytest.mark.parametrize(
-    ("first", "heard_by"), [(0, "python"), (100, "python"), (200, "python"), (300, "listener")]
+    ("first", "last", "heard_by"),
+    [
+        (0, 60, "python"),
+        (300, 330, "listener"),
+        pytest.param(60, 300, "python", marks=pytest.mark.slow),
+        pytest.param(330, 400, "listener", marks=pytest.mark.slow),
+    ],
 )
-def test_any_file_calls_once_undone_leave_the_tree_as_it_was(tmp_path, first, heard_by):
+def test_any_file_calls_once_undone_leave_the_tree_as_it_was(tmp_path, first, last, heard_by):
     if heard_by == "listener" and not is_available():
         pytest.skip("this system has no seccomp notifications")
     program = Path(__file__).with_name("random_file_calls.py")
-    command = [sys.executable, program, tmp_path, str(first), str(first + 100), heard_by]
+    command = [sys.executable, program, tmp_path, str(first), str(last), heard_by]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "done\n", done.stderr
 

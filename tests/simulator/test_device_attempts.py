@@ -1,12 +1,9 @@
 """`cudatriage run` on a job whose device reports errors late and then stays dead."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.simulator import SIMULATOR
-from tests.support import environment, run_script, write_script
+from tests.support import run_alone, run_script, write_script
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +41,6 @@ def kinds(report):
     return [attempt["kind"] for attempt in report["attempts"]]
 
 
-@pytest.mark.overlapping
 def test_a_healthy_job_runs_once(tmp_path):
     done, report = run_script(tmp_path, job(), env=SIMULATOR)
     assert (done.returncode, kinds(report), report["events"]) == (0, ["device"], [])
@@ -53,15 +49,9 @@ def test_a_healthy_job_runs_once(tmp_path):
 
 def test_a_late_error_is_pinpointed_and_traced_on_the_device(tmp_path):
     source = job(label="2 - step")
-    write_script(tmp_path, source)
-    crash = subprocess.run(
-        [sys.executable, "train.py"],
-        cwd=tmp_path,
-        env=environment(**SIMULATOR),
-        capture_output=True,
-    )
-    (tmp_path / "crash.log").write_bytes(crash.stderr)
-    assert f'train.py", line {PRINT}'.encode() in crash.stderr
+    crash = run_alone(write_script(tmp_path, source), env=SIMULATOR)
+    (tmp_path / "crash.log").write_text(crash.stderr)
+    assert f'train.py", line {PRINT}' in crash.stderr
 
     done, report = run_script(tmp_path, source, "--log", "crash.log", env=SIMULATOR)
     pinpoint = report["pinpoint"]
@@ -98,7 +88,6 @@ def test_without_blocking_the_line_is_marked_as_misleading(tmp_path):
     assert report["traceback"]["misleading"] is True
 
 
-@pytest.mark.overlapping
 def test_a_swallowed_error_is_still_the_root_of_the_ones_that_follow(tmp_path):
     source = job(slot="5").replace(
         "rows = torch.ops.extension.look_up(torch.ones(5, 3, device=device), slots)",

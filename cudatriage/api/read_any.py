@@ -22,8 +22,7 @@ def triage(log: str | Path) -> Report:
 
 def read_if_run_folder(paths: Sequence[Path], database: Database) -> Report | None:
     for folder in filter(Path.is_dir, paths):
-        # Imported late, as a plain log has no need of them.
-        from cudatriage.api.read_folder import read_run_folder
+        # Imported late, as a plain log has no need of it.
         from cudatriage.runner.folder import DEFAULT_PARENT, RunFolder
 
         # A `.cudatriage` folder, or a copy under any name. Its runs are named for their times.
@@ -33,5 +32,7 @@ def read_if_run_folder(paths: Sequence[Path], database: Database) -> Report | No
         if RunFolder.holding(folder) is not None:
             if len(paths) > 1:
                 raise TriageError(f"{folder} is a run folder, so it must be the only input")
+            from cudatriage.api.read_folder import read_run_folder
+
             return read_run_folder(folder, database)
     return None

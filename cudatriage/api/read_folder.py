@@ -1,13 +1,14 @@
-"""One report from a run folder, whoever wrote to it and whether or not they have finished."""
+"""Makes one report from attempts, whether just made or read back from anyone's run folder."""
 
 import contextlib
 import dataclasses
+import linecache
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from cudatriage import views
-from cudatriage.api.attempt_output import with_output
+from cudatriage.api.read_logs import gather
 from cudatriage.diagnosis import signature_files
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
@@ -15,9 +16,12 @@ from cudatriage.diagnosis.from_runs.outcome import attempt_row
 from cudatriage.diagnosis.from_runs.run_report import Judgement, judge, summarize
 from cudatriage.diagnosis.from_runs.scan_report import with_scan
 from cudatriage.errors import TriageError
+from cudatriage.facts.log_facts import LogFacts, SavedReport
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
 from cudatriage.files import write_atomically
+from cudatriage.logs.input.sources import Source, open_log
 from cudatriage.probe.protocol import debug_log
+from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.settings import Conditions
 from cudatriage.report import Report
 from cudatriage.runner.attempt_files import touched_files
@@ -163,3 +167,43 @@ def _other_starts(
     if any(start.job != chosen.job for start in others):
         notes.append(f"To read one job alone, name its folder in {folder.records}.")
     return notes
+
+
+def with_output(
+    attempt: AttemptResult, files: Sequence[Path], database: Database, unsaved: bytes = b""
+) -> AttemptResult:
+    """Adds the facts in what the job printed. `unsaved` is output that no file holds."""
+    printed = _read([open_log(path) for path in files if path.is_file()], database)
+    # Hydra and pytest, say, catch the error, print it, and exit with a status of their own.
+    stacks = (stack for log in printed for stack in log.stacks)
+    if not (attempt.ending and attempt.ending.status == 0) and any(
+        "DeviceAssertError" in (s.exception or "") for s in stacks
+    ):
+        for process in (process for process in attempt.processes if not process.exception):
+            process.died_of_host_finding()
+    culprit = first_to_fail(attempt.processes)
+    dump = culprit.crash_dump.encode() if culprit else b""
+    printed += _read([Source("recorded", iter([t])) for t in (unsaved, dump) if t], database)
+    error = culprit.exception if culprit and not culprit.finding else None
+    texts = [Source("recorded", iter([error.text.encode(errors="replace")]))] if error else []
+    uncaught = next(iter(_read(texts, database)), None)
+    return dataclasses.replace(attempt, output=tuple(printed), uncaught=uncaught)
+
+
+def _read(sources: list[Source], database: Database) -> list[LogFacts]:
+    """Never fails for a bad log: the probe's records stand without it."""
+    with contextlib.suppress(TriageError, OSError):
+        logs = gather(sources, database, any_may_lead=True)
+        return [] if isinstance(logs, SavedReport) else [log for log in logs if not log.empty]
+    return []
+
+
+def quote_source_lines(attempt: AttemptResult) -> None:
+    """A crash dump names lines but does not quote them. The job has just run, so they are there."""
+
+    def quoted(frame: Frame) -> Frame:
+        line = linecache.getline(frame.file, frame.line).strip() if frame.user else None
+        return dataclasses.replace(frame, code=frame.code or line or None)
+
+    for stack in (stack for log in attempt.output for stack in log.stacks):
+        stack.frames = list(map(quoted, stack.frames))

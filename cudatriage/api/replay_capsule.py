@@ -10,8 +10,7 @@ from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.errors import TriageError
 from cudatriage.probe.protocol.records import Finding, ReplayAnswer
 from cudatriage.report import Attempt, Report, from_plain
-from cudatriage.runner.job_environment import BLOCKING
-from cudatriage.runner.probe_calls import answers_in, call_probe
+from cudatriage.runner.probe_start import BLOCKING, answers_in, call_probe
 
 TIMEOUT_SECONDS = 300
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudatriage.api.attempt_output import quote_source_lines, with_output
-from cudatriage.api.read_folder import report_of, save_report
+from cudatriage.api.read_folder import quote_source_lines, report_of, save_report, with_output
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.original_log import compared, lateness, not_resumed
@@ -25,8 +24,7 @@ from cudatriage.runner.attempt_files import touched_files, upload_in
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.command import own_resume_option, rerun_line
 from cudatriage.runner.folder import DEFAULT_PARENT, RunFolder
-from cudatriage.runner.job_input import JobInput
-from cudatriage.runner.planning import AttemptPlan, plan_next_attempt
+from cudatriage.runner.planning import AttemptPlan, JobInput, plan_next_attempt
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.signals import Signals
 from cudatriage.runner.supervisor import TICK_SECONDS, Limits, exit_status, launch

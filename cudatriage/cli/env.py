@@ -8,14 +8,14 @@ import click
 
 from cudatriage import shell, views
 from cudatriage.api.run_job import launched
-from cudatriage.cli.job_options import job_options
+from cudatriage.cli.job_command import job_options
 from cudatriage.diagnosis.from_runs.run_report import UNUSABLE_WEIGHTS
 from cudatriage.errors import TriageError
 from cudatriage.probe.files import undo
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.runner.attempt_files import touched_files
 from cudatriage.runner.folder import RunFolder
-from cudatriage.runner.job_environment import probe_variables
+from cudatriage.runner.probe_start import probe_variables
 
 
 @click.command("env")

@@ -1,9 +1,13 @@
-"""What `run`, `scan` and `watch` share: starting the job, and delivering its report."""
+"""What the commands for a job share: their options, starting the job, and giving its report."""
 
 import contextlib
+import functools
+import math
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -23,6 +27,54 @@ run_dir_option = click.option(
     metavar="DIR",
     help="Where to keep the records and the report. Default: .cudatriage/TIME.",
 )
+
+
+def positive(text: str) -> float:
+    """An option's type. click's own range would let "nan" through."""
+    number = float(text)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{text} is not a number above 0")
+    return number
+
+
+def job_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the options that `run` and `env` share; the command receives them as `settings`."""
+
+    @click.option(
+        "--device",
+        type=click.Choice(["auto", "cuda", "cpu"]),
+        default="auto",
+        help="Where the job runs. auto: on the GPU if the job sees one, else on the CPU.",
+    )
+    @click.option(
+        "--stall",
+        type=positive,
+        metavar="S",
+        help="End the job once a thread has sat in DataParallel or a collective for S seconds.",
+    )
+    @click.option(
+        "--max-steps", type=click.IntRange(1), metavar="N", help="Stop after N optimizer steps."
+    )
+    @click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        metavar="N",
+        help="Seed for the randomness that the job leaves open. Default: a new one, recorded.",
+    )
+    @click.option("--no-blocking", is_flag=True, help="Leave kernel launches asynchronous.")
+    @click.option("--keep-compile", is_flag=True, help="Leave torch.compile and CUDA graphs on.")
+    @click.option(
+        "--keep-going",
+        is_flag=True,
+        help="List every bad sample, not just the first. The weights are then not to be used.",
+    )
+    @functools.wraps(command)
+    def with_settings(no_blocking: bool, **rest: Any) -> int:
+        names = ("device", "stall", "max_steps", "seed", "keep_compile", "keep_going")
+        chosen = {name: rest.pop(name) for name in names}
+        return command(settings=Settings("", blocking=not no_blocking, **chosen), **rest)
+
+    return with_settings
 
 
 def check_job(job: tuple[str, ...], output: Output, *inputs: Path) -> None:

@@ -11,10 +11,11 @@ from cudatriage.cli.job_command import (
     NO_INTERSPERSED,
     check_job,
     job_argument,
+    job_options,
+    positive,
     run_and_report,
     run_dir_option,
 )
-from cudatriage.cli.job_options import job_options, positive
 from cudatriage.cli.output import Output, output_options
 from cudatriage.diagnosis import signature_files
 from cudatriage.probe.protocol.settings import Settings

@@ -62,7 +62,7 @@ def check(folder: Path | None) -> int:
     examples = sum(len(s.matches) + len(s.near_misses) for s in signatures)
     rules = [rule for rule in database.rules if rule.name in wanted]
     problems += [line for rule in rules for line in check_rule(rule, database)]
-    counted = f"{len(signatures)} signatures, " + f"{len(rules)} cause rules, " * bool(rules)
+    counted = f"{len(signatures)} signatures, " + (f"{len(rules)} cause rules, " if rules else "")
     _print([*problems, f"{counted}{examples + 2 * len(rules)} examples, {len(problems)} failed"])
     return int(bool(problems))
 

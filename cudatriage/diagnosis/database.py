@@ -20,11 +20,11 @@ Raised = Literal["at-op", "later", "natively", "elsewhere"]
 _SHORTEST_REMNANT, _SHORTEST_PART = 7, 15
 
 
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class StrictTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One table of a signature file. docs/signatures.md and docs/causes.md explain the keys."""
 
 
-class Clue(Table, frozen=True):
+class Clue(StrictTable, frozen=True):
     id: str
     says: str
     weight: int = 2
@@ -45,7 +45,7 @@ class Clue(Table, frozen=True):
         return f"clue:{self.id}"
 
 
-class SignatureCause(Table, frozen=True):
+class SignatureCause(StrictTable, frozen=True):
     """A usual cause of one signature's failure. Its texts are literal."""
 
     id: CauseId
@@ -55,7 +55,7 @@ class SignatureCause(Table, frozen=True):
     clues: tuple[str, ...] = ()
 
 
-class CauseRule(Table, frozen=True):
+class CauseRule(StrictTable, frozen=True):
     """A cause that holds where `when` does. Its texts are templates over the facts."""
 
     name: str
@@ -77,7 +77,7 @@ class CauseRule(Table, frozen=True):
     unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
 
 
-class PositionRule(Table, frozen=True):
+class PositionRule(StrictTable, frozen=True):
     """For kernels whose element is exactly `per_block * block + per_thread * thread`."""
 
     location: str
@@ -86,7 +86,7 @@ class PositionRule(Table, frozen=True):
     per_thread: int = 0
 
 
-class Signature(Table, frozen=True):
+class Signature(StrictTable, frozen=True):
     id: str
     title: str
     meaning: str

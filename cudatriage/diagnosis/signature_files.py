@@ -20,7 +20,7 @@ from cudatriage.diagnosis.database import (
     Clue,
     Database,
     Signature,
-    Table,
+    StrictTable,
 )
 from cudatriage.errors import TriageError
 from cudatriage.migrations import RETIRED_FACTS, upgrade_signature_files
@@ -36,7 +36,7 @@ _Table = dict[str, Any]
 T = TypeVar("T")
 
 
-class _Content(Table, frozen=True):
+class _Content(StrictTable, frozen=True):
     format: int
     terms: dict[str, str] = msgspec.field(default_factory=dict)
     clue: tuple[Clue, ...] = ()

@@ -10,7 +10,7 @@ from cudatriage.logs.input.clean import clean, decode
 from cudatriage.logs.input.documents import open_document
 from cudatriage.logs.input.sources import Source
 from cudatriage.logs.input.unpack import BLOCK, blocks, unpack
-from cudatriage.logs.parse import job_setup, time_spent
+from cudatriage.logs.parse import job_setup
 from cudatriage.logs.parse.counting import FIRST_KINDS, LAST_KINDS, MAX_RANKS, Tally
 from cudatriage.logs.parse.excerpt import excerpt
 from cudatriage.logs.parse.lines import Line, split_lines
@@ -54,12 +54,12 @@ class ReadLog:
         for lines in self._passages:
             history.read(lines)
         facts.metrics, facts.progress = history.series, history.progress
-        facts.seconds_run = time_spent.seconds_in(facts.progress.text) if facts.progress else None
+        facts.seconds_run = job_setup.seconds_in(facts.progress.text) if facts.progress else None
 
     def add_surroundings(self) -> None:
         """The excerpt, and what the next step depends on."""
         facts = self.facts
-        facts.checkpoint = time_spent.last_checkpoint(self._text)
+        facts.checkpoint = job_setup.last_checkpoint(self._text)
         facts.serves, facts.dead_tests = job_setup.is_server(self._text), dead_tests(self._lines)
         failed = {name for names in self._failures.values() for name in names}
         printings = [found.printings for found in facts.assertions]

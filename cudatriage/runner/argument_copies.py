@@ -16,7 +16,7 @@ from typing import NamedTuple
 from cudatriage.facts.run_facts import Process
 from cudatriage.probe.protocol.records import RECORD_TYPES, Caution, Finding, record_line
 from cudatriage.probe.protocol.settings import COPIES_SOCKET
-from cudatriage.runner.probe_calls import answers_in, call_probe
+from cudatriage.runner.probe_start import answers_in, call_probe
 from cudatriage.runner.record_reader import Records
 
 READING_SECONDS = 120

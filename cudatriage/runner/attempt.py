@@ -13,7 +13,7 @@ from cudatriage.runner.argument_copies import ArgumentCopies
 from cudatriage.runner.attempt_files import prepare_files, refusals, settle_files
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.folder import RunFolder
-from cudatriage.runner.job_environment import probe_variables
+from cudatriage.runner.probe_start import probe_variables
 from cudatriage.runner.record_reader import Records, reasons_unprobed
 from cudatriage.runner.relay import SavedOutput
 from cudatriage.runner.signals import Signals

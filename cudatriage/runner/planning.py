@@ -1,11 +1,16 @@
 """Decides whether one more attempt is worth making, and whether it may start unasked."""
 
+import contextlib
 import dataclasses
+import os
+import select
+import stat
+import sys
 from dataclasses import dataclass
 
 from cudatriage.facts.run_facts import AttemptResult, OpenCrash
 from cudatriage.probe.protocol.settings import Settings
-from cudatriage.runner import memory
+from cudatriage.runner.process_tree import memory_room
 
 UNASKED_SECONDS = 300
 MOST_SECONDS = 1800
@@ -25,7 +30,7 @@ class AttemptPlan:
 
     @property
     def options(self) -> str:
-        on_cpu = " --device cpu" * (self.kind == "trace" and self.settings.device == "cpu")
+        on_cpu = " --device cpu" if self.kind == "trace" and self.settings.device == "cpu" else ""
         return f"{OPTIONS_FOR[self.kind]}{on_cpu} --seed {self.settings.seed}"
 
 
@@ -86,7 +91,42 @@ def _obstacle(attempt: AttemptResult, crash: OpenCrash, asked: bool) -> str | No
 
 def _too_big(attempt: AttemptResult) -> str | None:
     host_bytes = attempt.ending.peak_bytes if attempt.ending else 0
-    needed, free = host_bytes + sum(p.device_bytes for p in attempt.processes), memory.room().free
+    needed, free = host_bytes + sum(p.device_bytes for p in attempt.processes), memory_room().free
     if needed <= free / 2:
         return None
     return f"the job needs {needed / 2**30:.1f} GB, over half of the {free / 2**30:.1f} GB free"
+
+
+class JobInput:
+    """Tells whether a second attempt can be given the standard input that the first one had.
+
+    Make one before the first attempt. Nothing here reads any of the input.
+    """
+
+    def __init__(self) -> None:
+        self._pipe = _pipe_state()
+        self._position = None
+        with contextlib.suppress(OSError):
+            self._position = os.lseek(0, 0, os.SEEK_CUR)
+
+    def rewind(self) -> None:
+        if self._position is not None:
+            os.lseek(0, self._position, os.SEEK_SET)
+
+    def was_used_up(self) -> bool:
+        """A pipe that is kept full looks the same however much was read, so that counts too."""
+        now = _pipe_state()
+        return now is not None and (now != self._pipe or (now[0] > 0 and not now[1]))
+
+
+def _pipe_state() -> tuple[int, bool] | None:
+    """The bytes that are waiting, and whether the writer has gone."""
+    if sys.platform == "win32" or not stat.S_ISFIFO(os.fstat(0).st_mode):
+        return None
+    import fcntl
+    import termios
+
+    poll = select.poll()
+    poll.register(0, select.POLLHUP)
+    waiting = int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return waiting, bool(poll.poll(0))

@@ -1,4 +1,7 @@
-"""Every process that the job has started, including those that left its group or lost a parent."""
+"""Follows every process that the job has started, and the memory that is left for them.
+
+That includes the processes that have left its group or lost their parent.
+"""
 
 import contextlib
 import ctypes
@@ -6,7 +9,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -16,6 +21,13 @@ from cudatriage.probe.protocol.identity import LAUNCHERS, PARENT_VARIABLE
 T = TypeVar("T")
 PR_SET_CHILD_SUBREAPER = 36
 BUSY_BYTES_PER_SECOND = 4 << 20
+# The files that hold a group's limit and use, and the entry for its cache, by cgroup version.
+VERSION_2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+VERSION_1 = (
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
 
 
 def adopt_orphans() -> None:
@@ -115,3 +127,40 @@ def _age(process: psutil.Process) -> tuple[float, int]:
         return process.create_time(), process.pid
     except psutil.Error:
         return 0.0, process.pid
+
+
+@dataclass(frozen=True)
+class MemoryRoom:
+    free: int
+    total: int
+
+    @property
+    def reserve(self) -> int:
+        """What a CPU attempt must leave to the rest of the machine."""
+        return min(max(self.total // 16, 64 << 20), 4 << 30)
+
+
+def memory_room(root: Path = Path("/")) -> MemoryRoom:
+    """Returns the tightest limit, of the machine or a cgroup. `root` holds /proc and /sys."""
+    machine = psutil.virtual_memory()
+    rooms = [MemoryRoom(machine.available, machine.total)]
+    with contextlib.suppress(OSError, ValueError):
+        rooms.extend(_control_groups(root))
+    return min(rooms, key=lambda room: room.free)
+
+
+def _control_groups(root: Path) -> Iterator[MemoryRoom]:
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit_file, use_file, caches = VERSION_1 if controllers else VERSION_2
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        own = Path(group.lstrip("/"))
+        for folder in (mount / level for level in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such level, or a limit of "max"
+                limit = int((folder / limit_file).read_text())
+                entries = (folder / "memory.stat").read_text().split()
+                counts = dict(zip(entries[::2], map(int, entries[1::2]), strict=True))
+                cache = sum(counts.get(name, 0) for name in caches)
+                yield MemoryRoom(limit - int((folder / use_file).read_text()) + cache, limit)

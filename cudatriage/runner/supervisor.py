@@ -14,11 +14,10 @@ from dataclasses import dataclass
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Ending
 from cudatriage.probe.protocol.records import StopReason
-from cudatriage.runner import memory
 from cudatriage.runner.argument_copies import ArgumentCopies
 from cudatriage.runner.cleanup import CleanupProcess
 from cudatriage.runner.file_listener import FileListener
-from cudatriage.runner.process_tree import Tree, adopt_orphans
+from cudatriage.runner.process_tree import Tree, adopt_orphans, memory_room
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.relay import Relay, SavedOutput
 from cudatriage.runner.signals import Signals
@@ -74,8 +73,9 @@ def launch(
             f"cannot run {command[0]}: its interpreter is missing", NOT_FOUND
         ) from None
     except OSError as error:
-        hint = ": give it a #! line, or name its interpreter" * (error.errno == errno.ENOEXEC)
-        message = f"cannot run {command[0]}: {error.strerror}{hint}"
+        message = f"cannot run {command[0]}: {error.strerror}"
+        if error.errno == errno.ENOEXEC:
+            message += ": give it a #! line, or name its interpreter"
         raise TriageError(message, NOT_EXECUTABLE) from None
 
 
@@ -242,13 +242,13 @@ class Supervisor:
             return "memory"
         if now < self._next_memory_check:
             return None
-        room = memory.room()
+        room = memory_room()
         self._next_memory_check = now + min((room.free - room.reserve) / FASTEST_GROWTH, 1.0)
         return "memory" if room.free < room.reserve < self._tree.memory() else None
 
     def _wait(self, seconds: float, *, whole_tree: bool) -> None:
         deadline = time.monotonic() + seconds
-        latest = deadline + WRITING_SECONDS * bool(seconds)
+        latest = deadline + WRITING_SECONDS if seconds else deadline
         self._tree.is_writing()
         while self._job.poll() is None or (whole_tree and self._tree.alive()):
             if time.monotonic() >= deadline:

@@ -14,7 +14,7 @@ from cudatriage.facts.run_facts import AttemptResult, Ending, Process
 from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import Finding, Identity
 from cudatriage.probe.protocol.settings import Conditions, Settings
-from cudatriage.runner import memory, planning
+from cudatriage.runner import planning, process_tree
 from cudatriage.runner.command import rerun_line
 from tests.rerun.jobs import LOSS_ASSERT
 from tests.support import run_script
@@ -34,7 +34,7 @@ COMPILED_ASSERT = (
 
 @pytest.fixture
 def ten_gigabytes_free(monkeypatch):
-    monkeypatch.setattr(memory, "room", lambda: memory.MemoryRoom(10 * GB, 16 * GB))
+    monkeypatch.setattr(planning, "memory_room", lambda: process_tree.MemoryRoom(10 * GB, 16 * GB))
 
 
 def attempt(log="", ending=(), **facts):
@@ -140,7 +140,7 @@ def test_a_control_groups_limit_counts_but_not_its_cache(tmp_path, membership, f
     (group / files[0]).write_text("1000\n")
     (group / files[1]).write_text("900\n")
     (group / "memory.stat").write_text(f"anon 600\n{files[2]} 300\n")
-    assert memory.room(tmp_path) == memory.MemoryRoom(free=400, total=1000)
+    assert process_tree.memory_room(tmp_path) == process_tree.MemoryRoom(free=400, total=1000)
 
 
 def test_a_cpu_attempt_is_ended_before_the_machine_runs_out(tmp_path):

@@ -65,7 +65,9 @@ def _position(signature: Signature, assertion: Assertion) -> str | None:
         return None
     places = {rule.per_block * block[0] + rule.per_thread * x for block, x in assertion.threads}
     runs = [f"{low}" if low == high else f"{low} to {high}" for low, high in _runs(sorted(places))]
-    listed = ", ".join(runs[:_POSITIONS_SHOWN]) + " and more" * (len(runs) > _POSITIONS_SHOWN)
+    listed = ", ".join(runs[:_POSITIONS_SHOWN])
+    if len(runs) > _POSITIONS_SHOWN:
+        listed += " and more"
     return f"{rule.says.replace('{}', listed)} Lines can be lost, so others may be bad too."
 
 

@@ -5,25 +5,20 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 
-from cudatriage import shell
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_logs.failures import MAX_FAILURES, Failure, find_failures
-from cudatriage.diagnosis.from_logs.job_kind import failing_test, is_served, script_of
-from cudatriage.diagnosis.from_logs.late_crash import LATE_STEP, quicker_step
 from cudatriage.diagnosis.from_logs.log_events import build_event, build_ranks
+from cudatriage.diagnosis.from_logs.next_step import LATE_STEP, next_step_for
 from cudatriage.diagnosis.from_logs.traceback_trust import choose_stack, describe, is_ordinary
 from cudatriage.diagnosis.from_logs.trends import Trend, trends
 from cudatriage.facts.log_facts import LogFacts, PrintedStack, Progress, shorten
-from cudatriage.probe.protocol.versions import OLDEST_CHECKED_TORCH, OLDEST_PYTHON
 from cudatriage.report import Cause, Event, NextStep, Rank, Report, Traceback
 
 MAX_WARNINGS = 20
 CAPTURE = "set -o pipefail; python -u train.py 2>&1 | cudatriage --tee"
 _RANKS_NAMED = 4
-_RUN = ("cudatriage", "run", "--")
-_NOTEBOOK = ("<ipython-input", "Cell In", "Input In", "ipykernel_", ".ipynb")
 
 
 def diagnose(
@@ -70,7 +65,7 @@ def diagnose(
     notes = () if failures else tuple(_echoes(logs, database))
     if failures:
         verdict = _verdict(failures[0], next(iter(events[0].causes), None), ranks)
-        next_step = _next_step(failures[0], events[0], traceback, environment, command, main)
+        next_step = next_step_for(failures[0], events[0], traceback, environment, command, main)
     else:
         verdict, next_step = _no_crash(logs, traceback, died=bool(notes))
     return Report(
@@ -130,10 +125,8 @@ def _warnings(logs: Sequence[LogFacts], failures: Sequence[Failure]) -> Iterator
 
 def _bounded(warnings: list[str]) -> tuple[str, ...]:
     left_out = len(warnings) - MAX_WARNINGS
-    return (
-        *warnings[:MAX_WARNINGS],
-        *[f"{left_out} more warnings are not shown."] * (left_out > 0),
-    )
+    rest = [f"{left_out} more warnings are not shown."] if left_out > 0 else []
+    return (*warnings[:MAX_WARNINGS], *rest)
 
 
 def _echoes(logs: Sequence[LogFacts], database: Database) -> Iterator[str]:
@@ -159,76 +152,6 @@ def _verdict(root: Failure, cause: Cause | None, ranks: Sequence[Rank]) -> str:
     if root.priority == "collective" and 0 < len(silent) <= _RANKS_NAMED:
         return f"{observed}; look first at rank {', '.join(silent)}, which reported nothing."
     return f"{observed}."
-
-
-def _next_step(
-    root: Failure,
-    event: Event,
-    traceback: Traceback,
-    environment: dict[str, str],
-    command: tuple[str, ...],
-    log: LogFacts,
-) -> NextStep:
-    best = event.causes[0] if event.causes else None
-    if best and root.signature and not root.signature.rerun:
-        return NextStep(f"{best.fix} To confirm the cause, run this:", best.check, gives_fix=True)
-    if best and (stack := _out_of_reach(environment)):
-        return NextStep(
-            f"This job runs on {stack}, which `cudatriage run` cannot look inside. "
-            "Check the likeliest cause yourself with this:",
-            best.check,
-        )
-    goal = "the tensor, the element and the line" if root.is_assert else "the line that fails"
-    if any(mark in frame.file for frame in traceback.frames for mark in _NOTEBOOK):
-        return NextStep(
-            f"To find {goal}, restart the kernel and run the failing code under a guard:",
-            "import cudatriage\nwith cudatriage.guard():\n    ...  # the code that failed",
-        )
-    if chosen := _first_dead_test(log, traceback):
-        return NextStep(
-            f"To find {goal}, run the first test that died by itself:",
-            shell.join((*_RUN, "python", "-m", "pytest", *chosen)),
-        )
-    if log.serves or is_served(traceback.frames):
-        return NextStep(
-            f"To find {goal}, start the server like this, with any CUDA graphs of its own switched "
-            "off, and send the same request again:",
-            shell.join((*_RUN, *(command or ["YOUR_SERVER_COMMAND"]))),
-        )
-    script = script_of(traceback.frames)
-    usual = command or (("python", script) if script else ("YOUR_COMMAND",))
-    if root.is_assert and (quicker := quicker_step(log, event, usual)):
-        return quicker
-    if command:
-        return NextStep(f"To find {goal}, rerun the job:", shell.join((*_RUN, *command)))
-    return NextStep(
-        f"To find {goal}, put `cudatriage run --` before your usual command, such as:",
-        shell.join((*_RUN, *usual)),
-    )
-
-
-def _out_of_reach(environment: dict[str, str]) -> str | None:
-    torch, python = environment.get("torch", ""), environment.get("python", "")
-    if "framework" in environment and not torch:
-        return environment["framework"]
-    if torch and _version(torch) < OLDEST_CHECKED_TORCH:
-        return f"torch {torch}"
-    if python and _version(python) < OLDEST_PYTHON:
-        return f"Python {python}"
-    return None
-
-
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
-
-
-def _first_dead_test(log: LogFacts, traceback: Traceback) -> list[str]:
-    """pytest's arguments for it. Empty where the job is no test suite."""
-    if log.dead_tests:
-        test = log.dead_tests[0]
-        return [test] if "::" in test else ["-k", re.sub(r"\[.*", "", test).rpartition(".")[2]]
-    found = failing_test(traceback.frames)
-    return [found[0], "-k", found[1]] if found else []
 
 
 def _no_crash(logs: Sequence[LogFacts], traceback: Traceback, died: bool) -> tuple[str, NextStep]:

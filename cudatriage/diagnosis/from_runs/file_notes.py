@@ -18,7 +18,6 @@ def with_files(report: Report, touched: Sequence[FileChange], run_dir: str) -> R
 
     restore = f"cudatriage env --run-dir {shell.join([run_dir])} --restore"
     displaced = [change for change in having("kept") if change.other_version]
-    repeated = len(report.attempts) > 1
     warnings, notes = [], []
     if displaced:
         warnings.append(
@@ -28,7 +27,7 @@ def with_files(report: Report, touched: Sequence[FileChange], run_dir: str) -> R
     elif kept := having("kept"):
         notes.append(f"The job wrote {_named(kept)}. That stays as it is.")
     if undone := having("undone"):
-        aside = f" What it wrote is in {_folder(undone)}." * any(c.other_version for c in undone)
+        aside = f" What it wrote is in {_folder(undone)}." if _folder(undone) else ""
         notes.append(f"The rerun's changes to {_named(undone)} were undone.{aside}")
     if foreign := having("left-alone"):
         text = f"Another process may have changed {_named(foreign)}, so that was left alone."
@@ -37,8 +36,10 @@ def with_files(report: Report, touched: Sequence[FileChange], run_dir: str) -> R
             text += f" To put them back: {restore}"
         warnings.append(text)
     if stuck := having("not-undone"):
-        twice = " The job ran more than once, so they may be there more than once." * repeated
-        warnings.append(f"The changes to {_named(stuck)} could not be undone.{twice}")
+        text = f"The changes to {_named(stuck)} could not be undone."
+        if len(report.attempts) > 1:
+            text += " The job ran more than once, so they may be there more than once."
+        warnings.append(text)
     listed = sorted(touched, key=lambda change: change.outcome == "undone")[:MOST_LISTED]
     return dataclasses.replace(
         report,
@@ -52,7 +53,7 @@ def _named(changes: Sequence[FileChange]) -> str:
     changes = sorted(changes, key=lambda change: not change.other_version)  # files before folders
     names = list(dict.fromkeys(os.path.basename(change.path) for change in changes))[:MOST_NAMED]
     left = len({change.path for change in changes}) - len(names)
-    return ", ".join(names) + f" and {left:,} more" * (left > 0)
+    return ", ".join(names) + (f" and {left:,} more" if left > 0 else "")
 
 
 def _folder(changes: Sequence[FileChange]) -> str:

@@ -120,7 +120,7 @@ def _error_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
             f"The job failed with an error{' that is no device assert' * crash_free}: {error}",
         )
     if ending is not None and ending.status != 0:
-        denial = ", with no device assert" * crash_free
+        denial = ", with no device assert" if crash_free else ""
         return "error", f"The job {_exit_in_words(ending)}{_after(attempt)}{denial}."
     return None
 
@@ -133,7 +133,7 @@ def _own_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str]:
         return "killed", f"The job was killed{_after(attempt)}, with no error of its own."
     how = f"ended on {ending.outside_signal}" if ending and ending.outside_signal else "finished"
     was_checked = any(process.checking for process in attempt.workers) and not attempt.gpu_unused
-    denial = ", and no check failed" * (was_checked and crash_free)
+    denial = ", and no check failed" if was_checked and crash_free else ""
     if denial and any(process.resumed for process in attempt.workers):
         denial += " from its checkpoint on"
     caught = [process.host_finding for process in attempt.workers if process.host_finding]
@@ -196,7 +196,7 @@ def advice(attempt: AttemptResult, outcome: str, rerun_with: Callable[[str], str
             rerun_with("--device cuda"),
         )
     if _stood_aside(attempt) and outcome in ("error", "finished", "max-steps", "timeout"):
-        lead = "The job's own output shows the error. " * (outcome == "error")
+        lead = "The job's own output shows the error. " if outcome == "error" else ""
         return NextStep(
             f"{lead}If the job was meant to use the GPU, check the driver and "
             "CUDA_VISIBLE_DEVICES. To have its ops checked without the GPU, rerun it on the CPU.",

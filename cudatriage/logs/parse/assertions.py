@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 
 from cudatriage.facts.assertion_line import COORDINATE_LABEL, NO_FILE, TRIPLE
 from cudatriage.facts.log_facts import shorten
-from cudatriage.logs.parse.lines import prefix_length
-from cudatriage.logs.parse.prose import is_prose
+from cudatriage.logs.parse.lines import is_prose, prefix_length
 
 _MAX_CONDITION = 500
 _MARKER_REACH = 160  # how far after an assertion its repeat marker may stand

@@ -159,7 +159,7 @@ class Tally:
         kind = self._kind(counted.shape.example)
         kind.count += counted.times
         kind.threads_complete = False
-        for order, label in enumerate(counted.labels or [b""] * (not kind.printings)):
+        for order, label in enumerate(counted.labels or ([] if kind.printings else [b""])):
             self._note_rank(kind, label.decode(errors="replace"), offset + order)
 
     def _kind(self, printed: Printed) -> Assertion:

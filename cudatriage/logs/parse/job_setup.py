@@ -1,4 +1,4 @@
-"""What a log says about the job's software, hardware, settings and command line."""
+"""Reads what a log says of the job: its software, settings, command, age and last checkpoint."""
 
 import re
 import shlex
@@ -57,6 +57,11 @@ _SERVER_MARKS = (
     *(' HTTP/1.1" 500', "Uvicorn running on", "Received request ", "api_server.py", "EngineCore"),
     *("multiproc_executor.py", "sglang/srt/", "uvicorn/protocols", "text_generation_server/"),
 )
+_ELAPSED = re.compile(r"\[(?:(\d{1,4}):)?(\d\d):(\d\d)[<,]")
+_CHECKPOINT = re.compile(
+    r"(?:[\w./=-]{0,150}checkpoint-\d{1,12}|[\w./=-]{1,150}\.(?:ckpt|pth|pt))\b"
+)
+_SAVES = re.compile(r"(?i)\bsav(?:ing|ed)\b[^\n]{0,300}")
 
 
 def read_environment(text: str) -> dict[str, str]:
@@ -100,3 +105,14 @@ def read_command(text: str) -> tuple[str, ...]:
 
 def is_server(text: str) -> bool:
     return any(mark in text for mark in _SERVER_MARKS) and "rainer" not in text  # RL trainers serve
+
+
+def seconds_in(progress_line: str) -> int | None:
+    """Reads the time spent from a tqdm bar. It is a lower bound if the bar restarts each epoch."""
+    found = _ELAPSED.search(progress_line[:600])
+    return found and int(found[1] or 0) * 3600 + int(found[2]) * 60 + int(found[3])
+
+
+def last_checkpoint(text: str) -> str | None:
+    lines = reversed(_SAVES.findall(text)) if "aving" in text or "aved" in text else ()
+    return next((found[0] for line in lines if (found := _CHECKPOINT.search(line))), None)

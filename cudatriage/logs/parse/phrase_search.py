@@ -12,8 +12,7 @@ from ahocorasick_rs import AhoCorasick, Implementation
 
 from cudatriage.facts.log_facts import SearchPhrase, find_all, shorten
 from cudatriage.logs.input.clean import TO_ZERO
-from cudatriage.logs.parse.lines import Line
-from cudatriage.logs.parse.prose import is_prose
+from cudatriage.logs.parse.lines import Line, is_prose
 
 _REACH = 300  # how far from its trigger word a match may extend
 _ECHO = 50

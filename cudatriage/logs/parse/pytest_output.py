@@ -48,7 +48,7 @@ def _entry(lines: list[Line], file: str, number: str) -> Iterator[Line]:
     # The listing ends with the statement that failed, which may run over several lines.
     for call in [line for line in source if re.search(r"\w[(\[]", line.text)][:1] or source[:1]:
         yield call._replace(
-            text=f'File "{file}", line {number}' + f", in {function}" * bool(function)
+            text=f'File "{file}", line {number}' + (f", in {function}" if function else "")
         )
         yield call
     yield from lines[end:]

@@ -22,13 +22,14 @@ import enum
 import errno
 import json
 import os
+import signal
 import stat
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from . import open_files
 from .areas import ELSEWHERE, Areas
 
 SMALL = 1 << 20  # copied before a write, so that the file in place stays the very same one
@@ -37,6 +38,7 @@ OPENING_SECONDS, SLOWEST_OPENING_SECONDS = 0.1, 2.0
 # No kernel gives that error for that folder, so a process that gets it is under the listener.
 LISTENER_QUESTION, LISTENER_ANSWER = "/proc/cudatriage-listener", errno.EALREADY
 UNDO_WANTED, REDO_WANTED, ENDED, SETTLED = "undo-wanted", "redo-wanted", "ended", "settled"  # flags
+HAS_PROC = os.path.isdir("/proc/self/fd")  # only then can we tell who has a file open
 
 
 class Action(enum.Enum):
@@ -101,7 +103,7 @@ class Journal:
     def has_listener() -> bool:
         """Whether the runner hears of this process's calls, as it does not where srun began it."""
         try:
-            if open_files.CAN_TELL:
+            if HAS_PROC:
                 os.mkdir(LISTENER_QUESTION)
         except OSError as error:
             return error.errno == LISTENER_ANSWER
@@ -204,7 +206,7 @@ class Journal:
         is_write = action in (Action.OVERWRITE, Action.EDIT)
         if not (self._hears_all and is_write and os.path.isfile(path)) or path in self._edited:
             return False
-        writer = open_files.writing_descriptor(path, open_files.all_processes())
+        writer = writing_descriptor(path, all_processes())
         return bool(writer) and not self._is_open(path)
 
     def _adopt_anothers_version(self, path: str) -> None:
@@ -266,10 +268,10 @@ class Journal:
         with contextlib.suppress(OSError, KeyError):
             if os.readlink(self._descriptors[path]) == path:
                 return True
-        descriptor = open_files.writing_descriptor(path, self._processes())
+        descriptor = writing_descriptor(path, self._processes())
         if descriptor is not None:
             self._descriptors[path] = descriptor
-        return descriptor is not None or not open_files.CAN_TELL
+        return descriptor is not None or not HAS_PROC
 
     def sign_in(self, process: str) -> None:
         os.makedirs(os.path.join(self.areas.root, "present", process))
@@ -311,3 +313,45 @@ def json_lines(file: str) -> Iterator[Any]:
         for line in lines:
             with contextlib.suppress(ValueError):  # cut off by a kill
                 yield json.loads(line)
+
+
+def writing_descriptor(path: str, processes: Iterable[object]) -> str | None:
+    """A name under /proc by which one of these processes can write to the file, if any can."""
+    if not HAS_PROC or _has_no_writer(path):
+        return None
+    for descriptor in _descriptors(processes):
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor) == path and os.lstat(descriptor).st_mode & stat.S_IWUSR:
+                return descriptor
+    return None
+
+
+def all_processes() -> Iterator[int]:
+    yield from (int(name) for name in os.listdir("/proc") if name.isdecimal())
+
+
+def _descriptors(processes: Iterable[object]) -> Iterator[str]:
+    for process in processes:
+        for folder in (f"/proc/{process}/fd", f"/proc/{process}/map_files"):
+            with contextlib.suppress(OSError):
+                yield from (f"{folder}/{name}" for name in os.listdir(folder))
+
+
+def _has_no_writer(path: str) -> bool:
+    """A quick proof: the kernel grants a read lease only on a file that nobody is writing."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end this process
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        return False
+    finally:
+        os.close(descriptor)
+    return True

@@ -13,10 +13,9 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..protocol.pinpoint import FileChange
-from . import open_files
 from .areas import KEPT_FOLDER, files_under
 from .caches import is_download
 from .journal import (
@@ -27,10 +26,17 @@ from .journal import (
     Action,
     Journal,
     PathState,
+    all_processes,
     json_lines,
     state_of,
+    writing_descriptor,
 )
-from .shared_appends import Append, is_shared, take_out
+
+
+class Append(NamedTuple):
+    offset: int  # the file's length just before; another writer may still have come first
+    length: int
+    start: str  # its first bytes, one character each
 
 
 @dataclass
@@ -112,10 +118,11 @@ def undo(journal: Journal, force: bool = False) -> None:
 def _undo_shared_appends(journal: Journal, entry: _Entry) -> bool:
     """Where another process has appended too, take out only the job's own bytes."""
     path, start = entry.path, entry.before.size
-    if not entry.was_only_appended_to or not is_shared(entry.after.size - start, entry.appends):
+    is_shared = entry.after.size - start > sum(each.length for each in entry.appends)
+    if not (entry.was_only_appended_to and is_shared):
         return False
     with contextlib.suppress(OSError):
-        take_out(path, start, entry.appends, journal.areas.make_place("appended", path))
+        _take_out(path, start, entry.appends, journal.areas.make_place("appended", path))
         journal.add_line(path, "undoing", entry.after, "appended" if entry.appends else None)
         journal.add_line(path, "shared")
         journal.add_line(path, "undone")
@@ -127,8 +134,8 @@ def _is_in_use(entry: _Entry) -> bool:
     """Whether a process is writing to it still, such as another job to a shared database."""
     if entry.after.kind != "file" or not entry.change or entry.was_only_appended_to:
         return False
-    others = (each for each in open_files.all_processes() if each != os.getpid())
-    return open_files.writing_descriptor(entry.path, others) is not None
+    others = (each for each in all_processes() if each != os.getpid())
+    return writing_descriptor(entry.path, others) is not None
 
 
 def finish_undoing_beside(journal: Journal) -> None:
@@ -354,3 +361,45 @@ def _write_again(journal: Journal, entry: _Entry) -> None:
         os.chmod(path, after.mode)
         os.utime(path, ns=(after.mtime, after.mtime))
     journal.add_line(path, "left", "redo", state_of(path))
+
+
+def _take_out(path: str, original_size: int, appends: list[Append], aside: str) -> None:
+    """Takes the job's rows out of a file that another process has appended to as well.
+
+    Say that the file held `old`, the job appended `scan 1` and `scan 2`, and another job put `real`
+    between them. The file is left with `old` and `real`, and the other two rows are set aside. It
+    is changed in place, since the other process may have it open.
+    """
+    with open(path, "r+b", buffering=0) as whole:
+        whole.seek(original_size)
+        tail = whole.readall()
+        own, others = _parted(
+            tail, [each._replace(offset=each.offset - original_size) for each in appends]
+        )
+        if not own:
+            return
+        with open(aside, "ab") as out:
+            out.write(own)
+        late = whole.readall()
+        whole.seek(original_size)
+        whole.write(others + late)
+        os.ftruncate(whole.fileno(), original_size + len(others) + len(late))
+
+
+def _parted(tail: bytes, appends: list[Append]) -> tuple[bytes, bytes]:
+    """The job's bytes, and all the others."""
+    lengths: dict[int, int] = {}
+    for each in appends:
+        start = each.start.encode("latin-1")
+        at = tail.find(start, max(0, each.offset))
+        while at in lengths:  # two ranks wrote the same row at once
+            at = tail.find(start, at + lengths[at])
+        if at >= 0 and each.length:
+            lengths[at] = each.length
+    own, others, end = [], [], 0
+    for at, length in sorted(lengths.items()):
+        if at >= end:
+            others.append(tail[end:at])
+            own.append(tail[at : at + length])
+            end = at + length
+    return b"".join(own), b"".join([*others, tail[end:]])

@@ -1,16 +1,32 @@
-"""The environment variables that switch the probe on."""
+"""Starts the probe: inside a job, by environment variables, or one part of it by itself."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from cudatriage.probe.protocol.records import ANSWER_PREFIX
 from cudatriage.probe.protocol.settings import NO_UPLOADS, STARTUP_VARIABLE, VARIABLE, Settings
+from cudatriage.runner.folder import PROBE_SOURCE
 
 USERS_BASH_ENV = "CUDATRIAGE_BASH_ENV"
 BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1", "HIP_LAUNCH_BLOCKING": "1", "AMD_SERIALIZE_KERNEL": "3"}
 # TORCHDYNAMO_DISABLE would also rename the keys of a compiled model's state dict.
 EAGER = {"TORCH_COMPILE_DISABLE": "1"}
+# Loads the probe by path, and keeps the working folder, which may be a stranger's, off sys.path.
+_LOADER = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import importlib.util
+folder, module, *arguments = sys.argv[1:]
+spec = importlib.util.spec_from_file_location("_cudatriage_replay", folder + "/__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module(spec.name + "." + module).main(*arguments)
+"""
 
 
 def probe_variables(
@@ -48,3 +64,39 @@ def _reach_every_python(startup: Path, inherited: Mapping[str, str]) -> dict[str
 def _bash_env(startup: str) -> str:
     """Bash expands this value as if it stood in double quotes."""
     return re.sub(r"[$`\\]", r"\\\g<0>", startup) + "/bash_env.sh"
+
+
+def call_probe(
+    python: str,
+    module: str,
+    arguments: Iterable[str],
+    variables: Mapping[str, str],
+    seconds: float,
+    descriptors: Sequence[int] = (),
+) -> subprocess.CompletedProcess[str]:
+    """Call that module's `main`. Raises OSError or TimeoutExpired."""
+    # In a shell where `cudatriage env` is on, the call would be recorded as one of its jobs.
+    inherited = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    return subprocess.run(
+        [
+            shutil.which(python) or python,
+            "-B",
+            "-c",
+            _LOADER,
+            str(PROBE_SOURCE),
+            module,
+            *arguments,
+        ],
+        env={**inherited, **variables},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=seconds,
+        pass_fds=descriptors,
+    )
+
+
+def answers_in(output: str) -> list[Any]:
+    lines = (line for line in output.splitlines() if line.startswith(ANSWER_PREFIX))
+    return [json.loads(line.removeprefix(ANSWER_PREFIX)) for line in lines]

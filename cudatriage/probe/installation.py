@@ -88,10 +88,6 @@ class Installation:
             is_thorough = session.tracing == "thorough"
             self.window.set_up(is_thorough=is_thorough, may_compile=session.may_compile)
 
-    @property
-    def _uses_window(self) -> bool:
-        return self._session is None or self._session.tracing != "off"
-
     def _enforce(self) -> None:
         self.hook()
         read_site = functools.partial(read_call_site, self.history, self.note)
@@ -195,7 +191,7 @@ class Installation:
         return Update(is_new_step, self._newly_non_finite(optimizer))
 
     def _newly_non_finite(self, optimizer: Optimizer) -> Tensor | None:
-        is_traced = self.history.log is not None and (self.window.is_whole or not self._uses_window)
+        is_traced = self.history.log is not None and self.window.is_whole
         try:
             return self.history.training.newly_non_finite(optimizer, always=is_traced)
         except Exception as error:  # the step still counts
@@ -211,21 +207,19 @@ class Installation:
 
     def _add_batch(self, delivery: events.Delivery) -> None:
         batch = self.history.batches.add(delivery)
-        if self._uses_window:
-            self.window.batch_added(batch)
+        self.window.batch_added(batch)
         if self._session is not None:
             self._session.batch_added(batch)
 
     def _add_sent_batch(self, data: Any) -> None:
-        if self._uses_window:
+        if self._session is None or self._session.tracing != "off":
             self.window.batch_added(self.history.batches.add_sent(data))
 
     def _end_pass(self, _: events.Epoch) -> None:
-        if self._uses_window:
-            self.window.pass_ended()
+        self.window.pass_ended()
 
     def _observe(self, work: Callable[[Any], Any], event: Any) -> Any:
-        """Bookkeeping must never be the reason that a job fails."""
+        """Do some bookkeeping for an event. An error in it is noted, and never reaches the job."""
         if self._enforcement is None or state.ours or is_capturing():
             return None
         state.ours = True

@@ -28,14 +28,13 @@ import torch
 from torch import Tensor
 
 from .. import torch_compat
-from ..history.op_log import LoggedOp, Ref, Version
+from ..history.op_log import LoggedOp, Ref, Version, refs_in
 from ..history.op_traits import (
     can_rerun,
     chooses,
     data_inputs,
     overwritten,
     read_inputs,
-    refs_in,
     rerun,
     traits,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -18,11 +19,12 @@ from ..context.stack import source_line
 from ..data import datasets
 from ..history.batches import BORROWED_BATCHES, Batch, Batches
 from ..history.op_log import OpLog
-from ..history.training import Training
+from ..history.training import Training, gradients_of
 from ..hooks.events import MappedFile
 from ..protocol.pinpoint import Frame, Link, Pinpoint
 from ..protocol.records import Measurements
-from ..tensors import Path, first_true, number, on_host
+from ..tensors import FINITE, Path, first_true, is_dense, non_finite, number, on_host, worst
+from ..thread_state import run_apart
 from .matching import Arrival, find_arrival
 from .value_path import Hop, ValuePath, trace_back
 
@@ -43,6 +45,24 @@ class JobHistory:
 
     def drop_log(self) -> None:
         self.log = None
+
+    def trace_gradients(self, weights: list[Tensor], note: Callable[[str], None]) -> None:
+        """Trace a non-finite gradient before the update, whose ops would crowd out its own."""
+        self.path_into_weights = None
+        gradients = filter(is_dense, gradients_of(weights))
+        spoiled = next((gradient for gradient in gradients if worst(gradient) != FINITE), None)
+        if spoiled is not None:
+            self.trace_into_weights(spoiled, note)
+
+    def trace_into_weights(self, tensor: Tensor, note: Callable[[str], None]) -> None:
+        """Trace a NaN now, since the ops that explain it will have left the log by the crash."""
+
+        def remember() -> None:
+            if self.log is not None:
+                index = first_true(non_finite(tensor))
+                self.path_into_weights = trace_back(self.log, tensor, index)
+
+        run_apart(remember, "trace the weights", note)
 
     def add_mapped_file(self, file: MappedFile) -> None:
         self.mapped_files.pop(file.path, None)

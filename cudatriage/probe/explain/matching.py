@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..context.stack import LiveFrames
 from ..history.batches import Batch, Batches, Field
@@ -74,28 +76,36 @@ def _is_delivered(field: Field, tensor: Tensor) -> bool:
 
 
 def _is_distinctive(values: Tensor) -> bool:
-    """A short or constant tensor can equal a batch by chance."""
+    """Whether it is too varied to equal a batch by chance."""
     distinct = on_host(values).double().unique().numel()
     return distinct >= DISTINCT_VALUES_FOR_PROOF or (
         distinct > 1 and values.numel() >= ELEMENTS_FOR_PROOF
     )
 
 
+def batches_held(
+    stack: LiveFrames, batch_of: Callable[[Tensor], Batch | None], *, in_objects: bool = False
+) -> Iterator[set[Batch]]:
+    """For each frame that holds any, innermost first, the batches that its tensors came from.
+
+    That shows which batch is in use: the last one delivered may have been read ahead.
+    """
+    for frame in stack:
+        values = [each for each in frame.f_locals.values() if not isinstance(each, Module)]
+        depths = (3 if in_objects else int(isinstance(v, (dict, list, tuple))) for v in values)
+        tensors = (t for value, depth in zip(values, depths) for _, t in leaves(value, depth))
+        if held := set(filter(None, map(batch_of, tensors))):
+            yield held
+
+
 def batch_in_use(stack: LiveFrames, batches: Batches) -> Batch | None:
-    """The batch whose values the innermost frame holds. The last one fetched may be read-ahead."""
-    fields = [
-        (batch, values)
-        for batch in list(batches.recent)
-        if not batch.epoch.over
-        for _, values in batch.kept()
-    ]
-    for frame in stack if fields else ():
-        held = set()
-        for value in list(frame.f_locals.values()):
-            for _, tensor in leaves(value, depth=int(isinstance(value, (dict, list, tuple)))):
-                sources = {batch for batch, values in fields if equal(values, tensor)}
-                if len(sources) == 1:
-                    held |= sources
-        if held:
-            return held.pop() if len(held) == 1 else None
-    return None
+    """The one batch whose values the innermost frame holds, judged with no tracing."""
+    current = (batch for batch in list(batches.recent) if not batch.epoch.over)
+    fields = [(batch, values) for batch in current for _, values in batch.kept()]
+
+    def batch_of(tensor: Tensor) -> Batch | None:
+        sources = {batch for batch, values in fields if equal(values, tensor)}
+        return sources.pop() if len(sources) == 1 else None
+
+    held = next(batches_held(stack if fields else [], batch_of), set())
+    return held.pop() if len(held) == 1 else None

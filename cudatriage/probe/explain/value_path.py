@@ -29,8 +29,8 @@ import torch
 from torch import Tensor
 
 from ..context.stack import source_line
-from ..history.op_log import LoggedOp, OpLog, OpSite
-from ..history.op_traits import can_rerun, data_inputs, overwritten, refs_in, traits
+from ..history.op_log import LoggedOp, OpLog, OpSite, refs_in
+from ..history.op_traits import can_rerun, data_inputs, overwritten, traits
 from ..protocol.records import Measurements
 from ..tensors import FINITE, INFINITE, NAN, Index, dtype_name, equal, severity
 from .attribution import SampleAttribution

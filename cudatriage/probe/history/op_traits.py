@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_compat
-from ..hooks.ops import tensors_in
+from ..hooks.ops import Arguments, tensors_in
 from ..torch_compat import Op
-from .op_log import LoggedOp, Ref
+from .op_log import LoggedOp, Ref, map_refs, refs_in
 
 
 def _names(text: str) -> frozenset[str]:
@@ -102,13 +101,6 @@ def outputs_of(op: Op, arguments: dict[str, Any], result: Any) -> list[Tensor]:
     return list(tensors_in((*returned, *map(arguments.get, traits(op).written)), {}))
 
 
-def refs_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Ref]]:
-    for name, value in arguments.items():
-        for item in value if isinstance(value, list) else (value,):
-            if isinstance(item, Ref):
-                yield name, item
-
-
 def chooses(name: str, ref: Ref) -> bool:
     is_class_target = name == "target" and not ref.geometry.dtype.is_floating_point
     return name in _CHOOSERS or is_class_target
@@ -154,18 +146,14 @@ def rerun(record: LoggedOp, substitutes: dict[Ref, Tensor], *, on_host: bool) ->
         for name, value in record.arguments.items()
         if not (on_host and name in ("dtype", "device"))
     }
-    return outputs_of(record.op, arguments, call(record.op, arguments))
+    args, kwargs = as_call(record.op, arguments)
+    return outputs_of(record.op, arguments, record.op(*args, **kwargs))
 
 
-def call(op: Op, arguments: dict[str, Any]) -> Any:
+def as_call(op: Op, arguments: dict[str, Any]) -> Arguments:
+    """Split named arguments into those to give by position and those to give by name."""
     # `self` cannot be a keyword of a method call, and what comes before it must follow suit.
     names = traits(op).parameters
     positional = names[: names.index("self") + 1] if "self" in names else ()
     keywords = {name: value for name, value in arguments.items() if name not in positional}
-    return op(*(arguments[name] for name in positional), **keywords)
-
-
-def map_refs(change: Callable[[Ref], Any], value: Any) -> Any:
-    if isinstance(value, list):
-        return [map_refs(change, item) for item in value]
-    return change(value) if isinstance(value, Ref) else value
+    return tuple(arguments[name] for name in positional), keywords

@@ -1,9 +1,9 @@
-"""Turns the tracer on for the steps that a crash is likeliest in, and off again.
+"""Owns the tracer, and turns it on for the steps that a crash is likeliest in, or for all of them.
 
-Those are the job's first steps, each whose batch holds a new value, and the start of each pass over
-a loader. A window lasts for two batches, since a framework may read one ahead. One is enough where
-each batch of the pass so far was followed by exactly one step. Batches with no work between them
-count as one, as when Trainer fetches all that it will accumulate.
+The likeliest are the job's first steps, each whose batch holds a new value, and the start of each
+pass over a loader. A window lasts for two batches, since a framework may read one ahead. One is
+enough where each batch of the pass so far was followed by exactly one step. Batches with no work
+between them count as one, as when Trainer fetches all that it will accumulate.
 
 A background thread may be any number of batches ahead. Its window lasts until the job has caught
 up, which is judged by the number of backward passes.
@@ -26,7 +26,7 @@ from ..explain.lookup import JobHistory
 from ..thread_state import in_loader, state
 from .batches import Batch
 from .new_values import Alarm, Backoff, NewValueDetector
-from .tracer import Tracer
+from .tracer import Kept, Tracer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 BATCHES = 2
@@ -53,8 +53,10 @@ class TraceWindow:
         self._tracer: Tracer | None = None
         self._module_hook: Any = None
         self._epoch: Any = None
+        self._opens_windows = False
         self._is_armed = False  # to open at the next call of a module
-        self._takes_turns, self._steps = False, 0  # batches with steps, and the count at the last
+        self._takes_turns = False  # each batch of this pass was followed by exactly one step
+        self._steps = 0  # completed when the latest batch came
         self._is_thorough = self._may_compile = self._is_whole = self._has_opened = False
         self._batches_left = self._steps_left = self._passes = 0
         self._is_prefetched = self._has_gone_backward = False
@@ -62,13 +64,20 @@ class TraceWindow:
         self.lock = threading.RLock()
 
     def set_up(self, *, is_thorough: bool, may_compile: bool) -> None:
-        """Only a thorough window keeps large tensors, or opens in a job that has no loader."""
+        """Turn windows on. Only thorough ones keep large tensors, or open with no loader."""
+        self._opens_windows = True
         self._is_thorough, self._may_compile = is_thorough, may_compile
         if may_compile:
             _close_before_compiling(self)
         if is_thorough:
             self._is_armed = True
             self._hook_modules()
+
+    def trace_all(self, kept: Kept = "all") -> Tracer:
+        """Trace every op for the rest of the process. It is for a session that has no windows."""
+        tracer, self._is_whole = self._new_tracer(kept), True
+        tracer.start()
+        return tracer
 
     @property
     def is_whole(self) -> bool:
@@ -77,6 +86,12 @@ class TraceWindow:
 
     @_locked
     def batch_added(self, batch: Batch) -> None:
+        if self._opens_windows:
+            self._open_or_close_for(batch)
+        if self._tracer is not None and not self._tracer.log.only_constants:
+            self._tracer.tag(batch)
+
+    def _open_or_close_for(self, batch: Batch) -> None:
         self._is_prefetched = not _is_main_thread()
         if self.is_open:
             self._batches_left -= self._has_used_a_batch()
@@ -95,11 +110,12 @@ class TraceWindow:
             self.alarms.append(alarm)
         if alarm or (is_new_pass and self._backoff.allows("start", self._passes)):
             self.open(batches=self._batches_until_used(is_new_pass))
-        if self._tracer is not None:
-            self._tracer.tag(batch)
 
     def _has_used_a_batch(self) -> bool:
-        """Since the last delivery. Those of a background thread are counted at each backward."""
+        """Whether the job has worked on a batch since the last delivery.
+
+        Those of a background thread are counted at each backward pass instead.
+        """
         if self._is_prefetched and self._backward_passes:
             return False
         if self._tracer is None:
@@ -116,11 +132,12 @@ class TraceWindow:
     @_locked
     def backward_starting(self) -> None:
         self._backward_passes, self._has_gone_backward = self._backward_passes + 1, True
-        self._batches_left -= self.is_open and self._is_prefetched
+        if self.is_open and self._is_prefetched:
+            self._batches_left -= 1
         self.pause()
 
     def pass_ended(self) -> None:
-        """What follows an epoch, such as sampling from the model, may never have run before."""
+        """Trace what follows an epoch, such as sampling, which may never have run before."""
         if self._is_thorough and self._backoff.allows("end", self._passes):
             self._is_armed = True
             self._hook_modules()
@@ -133,8 +150,8 @@ class TraceWindow:
 
     @_locked
     def open(self, *, batches: int = BATCHES) -> None:
-        """The checks come on at once. The tracer belongs to the main thread, and waits for it."""
-        self._batches_left = max(batches, self._batches_left * self.is_open)
+        """Open a window. The checks come on at once, and the tracer waits for the main thread."""
+        self._batches_left = max(batches, self._batches_left) if self.is_open else batches
         # A batch's work may go on after its step, with a metric or a second optimizer.
         self._steps_left = max(BATCHES, self._batches_left)
         self.is_open, self._is_armed = True, not _is_main_thread()
@@ -154,16 +171,19 @@ class TraceWindow:
         self.resume()
 
     def _start_tracer(self) -> None:
-        history, self._is_whole = self._history, False
-        self._tracer = Tracer(
-            lambda: history.training.steps, self._note, small=not self._is_thorough
-        )
-        self._tracer.most_ops, self._tracer.on_stop = MOST_OPS, history.drop_log
-        self._tracer.active, history.log = True, self._tracer.log
-        history.traced_since = history.training.steps if self._has_opened else -1
-        for batch in history.batches.recent:
-            self._tracer.tag(batch)
+        self._new_tracer("all" if self._is_thorough else "small").most_ops = MOST_OPS
+        self._is_whole = False
+        self._history.traced_since = self._history.training.steps if self._has_opened else -1
         self._hook_modules()
+
+    def _new_tracer(self, kept: Kept) -> Tracer:
+        history = self._history
+        self._tracer = tracer = Tracer(lambda: history.training.steps, self._note, kept)
+        if kept != "constants":  # a log without values explains nothing, and its user tags batches
+            history.log, tracer.on_stop = tracer.log, history.drop_log
+            for batch in history.batches.recent:
+                tracer.tag(batch)
+        return tracer
 
     @_locked
     def close(self) -> None:
@@ -182,7 +202,7 @@ class TraceWindow:
         self.on_change()
 
     def pause(self) -> None:
-        """Backward and the optimizer make no index, and are most of a step's ops."""
+        """Leave out backward and the optimizer, which make no index and are most of the ops."""
         if self._tracer is not None and not self._is_whole:
             self._tracer.pause()
 
@@ -195,7 +215,7 @@ class TraceWindow:
             self._tracer.resume() if self._tracer.active else self.close()
 
     def _must_stand_aside(self) -> bool:
-        """Under a tracer, a compiled model would run eagerly."""
+        """Whether the job has a compiled model, which would run eagerly under a tracer."""
         return self._may_compile and torch_compat.has_compiled()
 
     def _hook_modules(self) -> None:

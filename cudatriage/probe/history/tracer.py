@@ -1,4 +1,4 @@
-"""Feeds every op of the job to the log."""
+"""Records the job's ops in the op log. `TraceWindow` decides when it runs."""
 
 from __future__ import annotations
 
@@ -7,31 +7,46 @@ import dataclasses
 import functools
 import math
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import torch_compat
 from ..checks.checker import is_capturing
-from ..context.stack import is_compiled, is_library_file, is_user_file, walk
 from ..hooks.every_op import EveryOpMode
+from ..hooks.ops import map_arguments
 from ..tensors import FINITE, is_dense, severity, worst
 from ..thread_state import state
 from ..torch_compat import Op
 from .batches import Batch
-from .forward_sites import ForwardSites
-from .numpy_faults import NumpyFaults
-from .op_log import Geometry, LoggedOp, OpLog, OpSite, Version
-from .op_traits import data_inputs, outputs_of, read_inputs, refs_in, traits
+from .op_log import (
+    OPAQUE,
+    Geometry,
+    Lineage,
+    LoggedOp,
+    Maker,
+    OpLog,
+    OpSite,
+    Ref,
+    Version,
+    items_in,
+    refs_in,
+    set_maker,
+)
+from .op_sites import ForwardSites, NumpyFaults, site_here
+from .op_traits import data_inputs, outputs_of, read_inputs, traits
 
 BUDGET_VARIABLE = "CUDATRIAGE_TRACE_MB"
 DEFAULT_BUDGET_MB = 1024
 SMALL_BUDGET, LARGEST_WHEN_SMALL = 2**26, 2**22  # bytes
+LARGEST_CONSTANT = 2**22  # elements; a larger tensor that no logged op made counts as a weight
+# Whose values the log keeps. With "small" it cannot run the device out of memory, and "constants"
+# is enough for recipes.
+Kept = Literal["all", "small", "constants"]
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _MOVES = frozenset(
     "to copy clone cat stack pin_memory zeros zero set lift_fresh local_scalar_dense".split()
@@ -48,16 +63,17 @@ class _Call(NamedTuple):
 
 class Tracer:
     def __init__(
-        self, step: Callable[[], int], note: Callable[[str], None], *, small: bool = False
+        self, step: Callable[[], int], note: Callable[[str], None], kept: Kept = "all"
     ) -> None:
-        """A `small` one keeps no large tensor, so it cannot run the device out of memory."""
-        self.log = OpLog(SMALL_BUDGET, LARGEST_WHEN_SMALL) if small else OpLog(_budget())
-        self.finds_non_finite = True  # in every output, which waits for the device
+        self.log = _new_log(kept)
+        self.finds_non_finite = kept == "all"  # in every output, which waits for the device
         self.most_ops = math.inf
         self.has_computed = False  # it has seen an op that does more than move a batch
         self.on_stop: Callable[[], None] = lambda: None  # called as it stops by itself
+        self.on_capture: Callable[[], None] = lambda: None  # for each op in a CUDA graph
+        self.on_op: Callable[[Op, dict[str, Any]], None] | None = None  # before it runs
         self._mode = self._new_mode()
-        self.active = False
+        self.active = True
         self.on_non_finite: Callable[[Tensor, OpSite], None] | None = None
         self._step, self._note = step, note
         self._lock = threading.RLock()
@@ -65,44 +81,44 @@ class Tracer:
         self._numpy = NumpyFaults(lambda name: site_here(name, step()))
 
     def _new_mode(self) -> EveryOpMode:
-        return EveryOpMode(self.run, lambda: self.active and not is_capturing())
+        return EveryOpMode(self.run, self._is_wanted)
+
+    def _is_wanted(self) -> bool:
+        """Tracing reads values back, which would break the capture of a CUDA graph."""
+        if self.active and is_capturing():
+            self.on_capture()
+            return False
+        return self.active
 
     def _replace_lock(self) -> None:
         self._lock = threading.RLock()  # the thread that held it is not in the forked child
 
     def start(self) -> None:
-        self.active = True
-        self._numpy.listen()
+        """Trace this thread, and every new one, for the rest of the process."""
+        if self.finds_non_finite:
+            self._numpy.listen()
         self._cover_new_threads()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._replace_lock)
-        contextlib.ExitStack().enter_context(self._new_mode())  # for the rest of the process
+        contextlib.ExitStack().enter_context(self._new_mode())
 
     def resume(self) -> None:
-        """On this thread. Not beneath a mode of the job's, whose exit would take ours off."""
+        """Trace this thread, but not beneath a mode of the job's, whose exit would remove ours."""
         if not torch_compat.dispatch_modes():
             self._numpy.listen()
             self._mode.__enter__()
 
     def pause(self) -> bool:
-        """False where a mode of the job's lies over ours, which must then stay for now."""
+        """Stop tracing this thread. False where ours must stay, beneath a mode of the job's."""
         modes = torch_compat.dispatch_modes()
         if modes and modes[-1] is self._mode:
             self._numpy.stop()
             self._mode.__exit__(None, None, None)
         return self._mode not in modes[:-1]
 
-    def tag(self, batch: Batch) -> None:
-        """Mark a batch's tensors as the place where a path ends."""
+    def tag(self, batch: Batch, owner: Any = None) -> None:
         with self._lock:
-            fresh: dict[int, Version] = {}
-            for field in batch.fields:
-                tensor = field.delivered()
-                if tensor is not None:
-                    key = torch_compat.storage_id(tensor.untyped_storage())
-                    if key not in fresh:
-                        fresh[key] = self.log.renew(tensor, Version(from_batch=True))
-                    fresh[key].deliveries.append((batch, field, Geometry.of(tensor)))
+            self.log.add_batch(batch, owner)
 
     def _cover_new_threads(self) -> None:
         # Dispatch modes belong to one thread, and DataParallel runs the model in others.
@@ -125,8 +141,8 @@ class Tracer:
     def run(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: OpSite | None = None
     ) -> Any:
-        """`site` is for an op that is run again, away from its line."""
-        # Half of all ops are views. They need no record, and a line only for their gradients.
+        """Run an op and record it. `site` is for one that is run again, away from its line."""
+        # Half of all ops are views. Those of activations need only a line for their gradients.
         is_view = traits(op).always_views and not self.finds_non_finite
         if is_view and self._safely(self._skips_view, op, args):
             return op(*args, **kwargs)
@@ -168,12 +184,13 @@ class Tracer:
     def _skips_view(self, op: Op, args: tuple[Any, ...]) -> bool:
         if not args or not is_dense(args[0]):
             return False
-        self._note_weight(args[0])
-        return True
+        return self._version_of(args[0]).through_weights
 
     def _before(self, op: Op, given: dict[str, Any]) -> dict[str, Any]:
         self._forward_sites.label_nodes()
-        arguments = {name: self._logged(value) for name, value in given.items()}
+        arguments = map_arguments(self._logged, (), given)[1]
+        if self.on_op is not None:
+            self.on_op(op, given)
         if not traits(op).changes_no_value:
             written = refs_in({name: arguments.get(name) for name in traits(op).written})
             for contents in {ref.contents for _, ref in written}:
@@ -181,20 +198,26 @@ class Tracer:
         return arguments
 
     def _logged(self, value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [self._logged(item) for item in value]
         if not isinstance(value, Tensor):
             return value
-        if not is_dense(value):
-            return _OPAQUE
-        self._note_weight(value)
-        return self.log.ref(value)
+        return self.ref(value) if is_dense(value) else _NOT_LOGGED
 
-    def _note_weight(self, tensor: Tensor) -> None:
+    def ref(self, tensor: Tensor, *, with_bytes: bool = True) -> Ref:
+        """Refer to a dense tensor as it is now."""
+        with self._lock:
+            self._version_of(tensor)
+            return self.log.ref(tensor, with_bytes=with_bytes)
+
+    def _version_of(self, tensor: Tensor) -> Version:
+        """Find a tensor's version, and mark it if the tensor is a weight or acts as one."""
+        version = self.log.version(tensor)
         if isinstance(tensor, torch.nn.Parameter):
-            version = self.log.version(tensor)
             version.weight = version.through_weights = True
-            version.from_batch = False
+            version.from_batch, version.lineage = False, OPAQUE
+        is_unseen = version.writer is None and not version.from_batch
+        if is_unseen and (tensor.requires_grad or tensor.numel() > LARGEST_CONSTANT):
+            version.lineage = OPAQUE
+        return version
 
     def _after(self, op: Op, call: _Call, site: OpSite | None) -> None:
         _, given, arguments, result, _ = call
@@ -207,7 +230,7 @@ class Tracer:
             for k in range(len(next(v for v in arguments.values() if isinstance(v, list)))):
                 entry = _entry(given, k), _entry(arguments, k), result and result[k : k + 1]
                 self._record(_Call(op, *entry, call.had_stand_in), site, node)
-        elif not traits(op).changes_no_value:
+        else:
             self._record(call, site, node)
 
     def _site(self, call: _Call) -> tuple[OpSite, int | None]:
@@ -226,21 +249,43 @@ class Tracer:
         refs = list(refs_in(arguments))
         overwritten = {ref.version for name, ref in refs if name in traits(op).written}
         aliased = {ref.version for _, ref in refs} - overwritten
-        complete = not any(item is _OPAQUE for item in _flat(arguments))
+        complete = not any(item is _NOT_LOGGED for _, item in items_in(arguments))
         record = LoggedOp(op, arguments, [], site, complete, call.had_stand_in)
+        inputs = [ref for _, ref in refs]
         made: set[Version] = set()
-        for output in outputs:
+        for position, output in enumerate(outputs):
             previous = self.log.version(output) if is_dense(output) else None
-            if previous is None or previous in aliased:
+            if previous is None:
                 record.outputs.append(None)
                 continue
-            if previous not in made:
+            is_view = previous in aliased or traits(op).changes_no_value
+            if not is_view and previous not in made:
                 made.add(self.log.renew(output, _new_version(record, output, previous, node)))
-            record.outputs.append(self.log.ref(output))
-        if made:
-            self.log.add(record)
+            self._set_maker(record, position, output, inputs)
+            record.outputs.append(None if is_view else self.log.ref(output))
+        if type(call.result) is int and len(inputs) == 1 and inputs[0].maker:
+            record.number = call.result
+        is_weightless = bool(record.returned) or record.number is not None
+        is_weightless |= any(not version.through_weights for version in made)
+        if made or is_weightless:
+            self.log.add(record, is_weightless=is_weightless)
         if made and self.finds_non_finite:
             self._note_non_finite(record, outputs)
+
+    def _set_maker(
+        self, record: LoggedOp, position: int, output: Tensor, inputs: list[Ref]
+    ) -> None:
+        """Make the record the Maker of an output, unless that is an input handed back."""
+        version = self.log.version(output)
+        if version.through_weights:
+            return
+        geometry, known = Geometry.of(output), version.makers.get(id(output))
+        if any(ref.maker is known and ref.geometry == geometry for ref in inputs if known):
+            return
+        viewed = next((ref.maker for ref in inputs if ref.version is version), None)
+        maker = Maker(geometry, weakref.ref(record), position, viewed.delivered if viewed else None)
+        set_maker(version.makers, output, maker)
+        record.returned.append(self.log.ref(output, with_bytes=False))
 
     def _note_non_finite(self, record: LoggedOp, outputs: list[Tensor]) -> None:
         if traits(record.op).name.startswith(_UNINITIALISED):
@@ -255,33 +300,12 @@ class Tracer:
 
 @functools.cache
 def _only_moves(op: Op) -> bool:
-    """As a loader does with a batch: copying it to the device, joining it or sharing it out."""
+    """Whether the op only copies, joins or shares out tensors, as a loader does with a batch."""
     is_idle = traits(op).always_views or traits(op).changes_no_value or op.namespace == "c10d"
     return is_idle or traits(op).name in _MOVES or traits(op).name.startswith(_UNINITIALISED)
 
 
-def site_here(op: str, step: int) -> OpSite:
-    """This runs for every traced op, so it passes over the stack only once."""
-    stack, module, library = [], None, None
-    for frame in walk(sys._getframe(1)):
-        stack.append(frame)
-        code = frame.f_code
-        if module is None and code.co_name == "forward":
-            module = frame.f_locals.get("self")
-        if is_user_file(code.co_filename):
-            if is_compiled(stack):
-                break
-            return OpSite(op, code.co_filename, frame.f_lineno, step, False, library, module)
-        if library is None and is_library_file(code.co_filename):
-            library = code.co_filename, frame.f_lineno, code.co_name
-    return OpSite(op, None, 0, step)
-
-
-_OPAQUE = object()
-
-
-def _flat(arguments: dict[str, Any]) -> list[Any]:
-    return [item for v in arguments.values() for item in (v if isinstance(v, list) else [v])]
+_NOT_LOGGED = object()  # in place of a sparse tensor, say
 
 
 def _entry(arguments: dict[str, Any], k: int) -> dict[str, Any]:
@@ -301,11 +325,43 @@ def _new_version(record: LoggedOp, output: Tensor, previous: Version, node: int 
         from_batch=not previous.weight and any(version.from_batch for version in read),
         through_weights=previous.weight or any(version.through_weights for version in data),
         node=node,
+        lineage=OPAQUE if previous.weight or node is not None else _lineage(record, output),
+        makers=previous.makers,
+    )
+
+
+def _lineage(record: LoggedOp, output: Tensor) -> Lineage:
+    """Work out an output's lineage from those of the op's inputs.
+
+    `labels[best]` carries labels, even if the model chose `best`, and `labels[mask]` does not carry
+    the mask. `x * weights` carries no x.
+    """
+    batches, fields = set[Batch](), set[Any]()
+    by_kind: dict[bool, set[Any]] = {}  # what the masks carry, and what the other inputs do
+    is_opaque = traits(record.op).random or not (traits(record.op).rerunnable and record.complete)
+    is_model_made = False
+    for _, ref in refs_in(record.arguments):
+        lineage, dtype = ref.lineage, ref.geometry.dtype
+        batches.update(filter(None, [lineage.batch]))
+        fields |= lineage.fields
+        is_mask = dtype is torch.bool and output.dtype is not torch.bool
+        by_kind.setdefault(is_mask, set()).update(lineage.carried)
+        is_opaque |= lineage.is_opaque
+        is_model_made |= dtype.is_floating_point and lineage.is_opaque and not lineage.carried
+    carried = by_kind.get(False, by_kind.get(True, ()))
+    return Lineage(
+        max(batches, key=lambda batch: batch.serial, default=None),
+        frozenset(fields),
+        frozenset(() if is_model_made and output.is_floating_point() else carried),
+        is_opaque or len(batches) > 1,
     )
 
 
 def _first_non_finite(record: LoggedOp, level: int) -> OpSite | None:
-    """Judged by whole tensors. None for a mask's -inf, and for what went bad before the trace."""
+    """Find where an output first became non-finite, judging by whole tensors.
+
+    None for a mask's -inf, and for what went bad before the trace began.
+    """
     inputs = data_inputs(record.op, record.arguments)
     inherited = next(
         (ref.version.non_finite_at for ref in inputs if ref.version.non_finite_at), None
@@ -313,10 +369,14 @@ def _first_non_finite(record: LoggedOp, level: int) -> OpSite | None:
     if inherited is not None or any(ref.lost for ref in inputs):
         return inherited
     levels = [worst(ref.tensor()) for ref in inputs]
-    levels += [severity(item) for item in _flat(record.arguments) if isinstance(item, float)]
+    levels += [severity(item) for _, item in items_in(record.arguments) if isinstance(item, float)]
     return record.site if max(levels, default=FINITE) < level else None
 
 
-def _budget() -> int:
+def _new_log(kept: Kept) -> OpLog:
+    if kept == "small":
+        return OpLog(SMALL_BUDGET, LARGEST_WHEN_SMALL)
+    if kept == "constants":
+        return OpLog(4 * SMALL_BUDGET, 8 * LARGEST_CONSTANT, only_constants=True)
     asked = os.environ.get(BUDGET_VARIABLE, "")
-    return (int(asked) if asked.isdecimal() else DEFAULT_BUDGET_MB) * 2**20
+    return OpLog((int(asked) if asked.isdecimal() else DEFAULT_BUDGET_MB) * 2**20)

@@ -24,6 +24,7 @@ from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
+from .recordings import MetCheck
 
 BINS = 32
 LONGEST_ERROR = 300
@@ -71,7 +72,8 @@ class BatchChecker:
     dataset: Any
     collate: Any
     batch_size: int
-    recipe: Recipe
+    checks: list[MetCheck]
+    recipe: Recipe  # with an argument for each of those
     is_stream: bool = False
     measures_lengths: bool = False
     found: collections.Counter[Kind] = field(default_factory=collections.Counter)
@@ -79,7 +81,7 @@ class BatchChecker:
     @property
     def sample_check(self) -> int:
         """The number of a library's own check of each sample, which follows the recipe's."""
-        return len(self.recipe.checks)
+        return len(self.checks)
 
     def load_and_check(self, indices: list[int]) -> BatchVerdict:
         try:
@@ -213,7 +215,7 @@ class BatchChecker:
     def _sourced(self, row: BadSample) -> BadSample:
         if row.sample is None or self.is_stream:
             return row
-        checks = self.recipe.checks
+        checks = self.checks
         family = next((c.need.family for at, c in enumerate(checks) if at == row.check), "")
         with tolerated("find a bad sample's file"):  # the job's own code
             return dataclasses.replace(row, source=source_to_list(self.dataset, row.sample, family))

@@ -102,7 +102,7 @@ class DataPass:
                 self._add(number, verdict)
                 first_draws.append(_values_in(verdict))
                 is_random |= verdict.drew_at_random
-            if is_whole and any(check.need.low is not None for check in self.checker.recipe.checks):
+            if is_whole and any(check.need.low is not None for check in self.checker.checks):
                 self._draw_again(
                     zip(itertools.cycle(first_draws), verdicts), len(numbers), is_random
                 )
@@ -138,7 +138,7 @@ class DataPass:
         check = functools.partial(self.checker.load_and_check, keys)
         verdict = fetcher.run(check, needs_this_process=self.needs_this_process)
         for row in [row for row in verdict.bad if row.check is not None][:1]:
-            op = self.checker.recipe.checks[row.check or 0].op
+            op = self.checker.checks[row.check or 0].op
             named = ", ".join(map(str, sorted(keys)[:8]))
             self.left_out.append(
                 f"other shuffles of {{}}, which can fail {op}: its longest samples ({named}) do so "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
@@ -20,7 +19,6 @@ from ..libraries.adapters import ask
 from ..protocol.records import Finding, Measurements
 from .batch_check import BatchChecker, Example, Span
 from .extremes import Extremes
-from .recipe import Step
 
 
 def investigate_example(
@@ -30,10 +28,10 @@ def investigate_example(
     job: JobObjects,
     note: Callable[[str], None],
 ) -> Investigation | None:
-    """The recipe runs under the tracer, with each op at its line in the job."""
+    """Investigate an example by running the recipe under a tracer, each op at its own line."""
     history, need = _traced(checker, position, example, note)
     if position < checker.sample_check:
-        site, op = checker.recipe.checks[position].site, checker.recipe.checks[position].op
+        site, op = checker.checks[position].site, checker.checks[position].op
     elif own := ask(lambda each: each.sample_check((example.samples or [None])[0])):
         site, op, need = CallSite(None, None), own.listed_as.op, own.need
     if need is None or not need.bad.any():
@@ -66,10 +64,7 @@ def _traced(
     if position == checker.sample_check:
         return history, None
 
-    def call(step: Step, args: Any, kwargs: Any) -> Any:
-        return tracer.run(step.op, tuple(args), kwargs, step.site)
-
-    return history, checker.recipe.run(fields, call)[position]
+    return history, checker.recipe.run(fields, tracer.run)[position]
 
 
 def with_totals(

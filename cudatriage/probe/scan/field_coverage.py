@@ -12,8 +12,7 @@ from ..protocol.scan_results import FieldCheck
 from ..tensors import Path, equal
 from .extremes import Extremes, Unusual
 from .learning import Learned
-from .recipe import LearnedCheck, fields_read
-from .step_recorder import Recording
+from .recordings import MetCheck, Recording
 
 # A tensor that Python makes afresh for one of these ops is the data's. For indexing it may be a
 # permutation, say, so there it counts only beside a field that no replayed check reads.
@@ -45,16 +44,16 @@ class Coverage:
 
     def add(self, learned: Learned, recordings: list[Recording]) -> None:
         for recording in recordings:
-            self._fields.update((field_kind(p), is_integer(t)) for p, t in recording.fields.items())
-        for check in learned.recipe.checks:
-            read = set(map(field_kind, fields_read(check)))
+            self._fields.update((field_kind(p), is_integer(t)) for p, t in recording.copies.items())
+        for check in learned.checks:
+            read = set(map(field_kind, check.reads))
             self._read |= read
             for path in read if check.need.low is not None else ():
                 self._ranges.setdefault(path, set()).add(_Range.of(check.need))
         for check in learned.left_out:
-            for path in check.carried or (check.fields if check.node else ()):
+            for path in check.carried or (check.fields if check.is_replayable else ()):
                 self.note_unreplayed(path, check.op, check.need)
-        made: dict[object, LearnedCheck] = {}
+        made: dict[object, MetCheck] = {}
         for check in (c for recording in recordings for c in recording.checks if c.is_from_python):
             if not equal(made.setdefault(check.key, check).need.tensor, check.need.tensor):
                 self._through_python[check.op] = check.need.family in _TAKE_DATA
@@ -88,8 +87,8 @@ def _braced(path: Path) -> str:
     return field_name(path).replace("{", "{{").replace("}", "}}")
 
 
-def field_check(check: LearnedCheck, recordings: list[Recording], exact: bool) -> FieldCheck:
-    read = fields_read(check) if exact else check.fields
+def field_check(check: MetCheck, recordings: list[Recording], exact: bool) -> FieldCheck:
+    read = check.reads if exact else check.fields
     fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
     limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
     needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
@@ -100,15 +99,15 @@ def unusual_values(
     learned: Learned, recordings: list[Recording], extremes: Extremes
 ) -> Iterator[Unusual]:
     """Those beyond what the real steps met, in the fields that no recipe follows all the way."""
-    checks = learned.recipe.checks
+    checks = learned.checks
     lost = {
         field_kind(path) for each in learned.left_out if each.need.limit for path in each.fields
     }
-    followed = set(map(field_kind, fields_read(*checks))) - lost
+    followed = {field_kind(path) for each in checks for path in each.reads} - lost
     measured = {field_kind(path) for each in checks for path in each.fields} - lost
     passed = [each for each in recordings if not each.failed]
     for kind in extremes.values.keys() - followed:
-        tensors = [t for r in passed for p, t in r.fields.items() if field_kind(p) == kind]
+        tensors = [t for r in passed for p, t in r.copies.items() if field_kind(p) == kind]
         tensors = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
         usual = set[int]().union(*map(notable_values, tensors))
         width = max((tensor.size(-1) for tensor in tensors if tensor.dim() > 1), default=0)

@@ -7,27 +7,34 @@ or NumPy and so looked like a constant.
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 from ..checks.requirement import Requirement
-from .recipe import ALL_SIZES, LITERAL, MOST_SIZES, LearnedCheck, Recipe
-from .step_recorder import Recording
+from .recipe import ALL_SIZES, LITERAL, MOST_SIZES, Recipe
+from .recordings import MetCheck, Recording
 
 
 @dataclass
 class Learned:
-    recipe: Recipe  # with each distinct check once
-    left_out: list[LearnedCheck]  # the checks on the batch's data that it cannot replay
+    checks: list[MetCheck]  # the distinct ones that it can replay
+    every_check: list[MetCheck]  # those with their repeats
+    level: int  # which sizes follow the batch
+    left_out: list[MetCheck]  # the checks on the batch's data that it cannot replay
     signatures: set[tuple[Any, ...]]  # of every check that the recordings met
-    whole: Recipe  # with every check that it can replay
+
+    @property
+    def recipe(self) -> Recipe:
+        return _recipe(self.checks, self.level)
 
     def explains(self, recording: Recording) -> bool:
         """Whether a later step gave each of these checks just what the recipe makes."""
         real = {check.key: check for check in recording.checks}
+        replayed = _recipe(self.every_check, self.level).run(recording.copies)
         return recording.failed or all(
             need is not None and _alike(need, real[check.key].need)
-            for check, need in zip(self.whole.checks, self.whole.run(recording.fields))
+            for check, need in zip(self.every_check, replayed)
             if check.need.low is not None and check.key in real
             if real[check.key].signature == check.signature
         )
@@ -35,46 +42,53 @@ class Learned:
 
 def learn(recordings: list[Recording]) -> Learned:
     handles_nan = any(recording.handles_nan for recording in recordings)
-    _fix_class_counts([check for recording in recordings for check in recording.checks])
+    met = [check for recording in recordings for check in recording.checks]
+    _fix_class_counts(met)
     candidates = []
     for level in (MOST_SIZES, ALL_SIZES, LITERAL):
         for recording in recordings:
-            checks = [c for c in recording.checks if c.node and not (c.is_soft and handles_nan)]
-            candidates.append((_reproduced(Recipe(checks, level), recordings), level))
+            checks = [c for c in recording.checks if c.argument and not (c.is_soft and handles_nan)]
+            candidates.append((_reproduced(checks, level, recordings), level))
     checks, level = max(candidates, key=lambda each: len(each[0]), default=([], LITERAL))
     covered = {check.key[:-1] for check in checks}
     left_out = {
         check.key[:-1]: check
-        for recording in recordings
-        for check in recording.checks
+        for check in met
         if check.key[:-1] not in covered and not check.is_soft and check.fields
     }
     # Every layer of a model may check the same tensor against the same limit.
     distinct = {
-        (check.node, *check.needs, check.need.low, check.need.high, check.need.ignored): check
+        (each.value, each.needs, check.need.low, check.need.high, check.need.ignored): check
         for check in reversed(checks)
+        if (each := check.argument)
     }
-    signatures = {check.signature for recording in recordings for check in recording.checks}
-    recipe = Recipe(list(distinct.values())[::-1], level)
-    return Learned(recipe, list(left_out.values()), signatures, Recipe(checks, level))
+    signatures = {check.signature for check in met}
+    once = list(distinct.values())[::-1]
+    return Learned(once, checks, level, list(left_out.values()), signatures)
 
 
-def _fix_class_counts(checks: list[LearnedCheck]) -> None:
-    """A number of classes that merely equals a size of the batch is not to follow that size."""
+def _recipe(checks: list[MetCheck], level: int) -> Recipe:
+    return Recipe([check.argument for check in checks if check.argument], level)
+
+
+def _fix_class_counts(checks: list[MetCheck]) -> None:
+    """Keep a number of classes from following a size of the batch that it merely equals."""
     limits: dict[Any, set[int | None]] = {}
     for check in checks:
         limits.setdefault(check.key, set()).add(check.need.limit)
     for check in checks:
         counts_classes = check.need.family == "class-target" or check.op == "one_hot"
-        if check.limit and check.limit.dims and counts_classes and len(limits[check.key]) == 1:
-            check.limit = None
+        follows_a_size = check.argument and check.argument.limit and check.argument.limit.dims
+        if check.argument and follows_a_size and counts_classes and len(limits[check.key]) == 1:
+            check.argument = dataclasses.replace(check.argument, limit=None)
 
 
-def _reproduced(recipe: Recipe, recordings: list[Recording]) -> list[LearnedCheck]:
-    agreeing = dict.fromkeys(recipe.checks, 0)
+def _reproduced(checks: list[MetCheck], level: int, recordings: list[Recording]) -> list[MetCheck]:
+    """The checks whose replay gave what the real step met, in every recording that has them."""
+    recipe, agreeing = _recipe(checks, level), dict.fromkeys(checks, 0)
     for recording in recordings:
         real = {check.key: check.need for check in recording.checks}
-        for check, need in zip(recipe.checks, recipe.run(recording.fields)):
+        for check, need in zip(checks, recipe.run(recording.copies)):
             if check in agreeing and check.key in real and not (need is None and recording.failed):
                 if need is not None and _alike(need, real[check.key]):
                     agreeing[check] += 1

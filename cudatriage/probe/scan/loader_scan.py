@@ -32,7 +32,7 @@ from .learning import Learned, learn
 from .progress import ProgressBar
 from .reading import checker_for
 from .recipe import Fields
-from .step_recorder import MOST_IN_USE, Recording
+from .recordings import MOST_IN_USE, Recording
 from .trials import Trial, Trials
 
 RECORDINGS = 3
@@ -112,8 +112,8 @@ class LoaderScan:
         if recording.trial is None:
             self._given.append(recording)
             if self.first_fields is None and self.draws is None:
-                self.first_fields = recording.fields
-            sizes = [sum(t.nbytes for t in each.fields.values()) for each in self._given]
+                self.first_fields = recording.copies
+            sizes = [sum(t.nbytes for t in each.copies.values()) for each in self._given]
             for at, each in enumerate(list(self._given)[:-RECORDINGS]):
                 if sum(sizes[at:]) > MOST_WAITING_BYTES:
                     each.forget()
@@ -152,10 +152,10 @@ class LoaderScan:
             if self.was_cut:
                 self._left_out.append("what later steps do with {}, which differs from the first")
             return self.report()
-        checker = checker_for(loader, self.draws, learned.recipe, self.batch_size)
+        checker = checker_for(loader, self.draws, learned, self.batch_size)
         numbers = [
             self._number(each.key, each.signature, field_check(each, self.shown, True))
-            for each in learned.recipe.checks
+            for each in learned.checks
         ]
         for each in (check for check in learned.left_out if check.need.limit):
             self._number(each.key, None, field_check(each, self.shown, exact=False))

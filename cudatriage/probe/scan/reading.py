@@ -16,17 +16,21 @@ from ..data import fetcher, isolation
 from ..protocol.debug_log import tolerated
 from .batch_check import BatchChecker, BatchVerdict
 from .draws import Draws
-from .recipe import Recipe
+from .learning import Learned
 
 
-def checker_for(loader: Any, draws: Draws | None, recipe: Recipe, batch_size: int) -> BatchChecker:
-    """A stream has no `draws`."""
+def checker_for(
+    loader: Any, draws: Draws | None, learned: Learned, batch_size: int
+) -> BatchChecker:
+    """Make the checker for a loader's batches. A stream has no `draws`."""
     dataset, collate = loader.dataset, loader.collate_fn
     if draws is not None and draws.gives_lists:
         dataset, collate = _Keys(), lambda keys: loader.collate_fn(loader.dataset[keys])
     elif loader.batch_sampler is None:
         collate = _OneSample(collate)
-    return BatchChecker(dataset, collate, batch_size, recipe, is_stream=draws is None)
+    return BatchChecker(
+        dataset, collate, batch_size, learned.checks, learned.recipe, is_stream=draws is None
+    )
 
 
 class _Keys:
@@ -59,7 +63,7 @@ class _Verdicts(Dataset[Any]):
 def over_dataset(
     loader: Any, checker: BatchChecker, batches: Iterable[list[Any]], asked: int
 ) -> Iterator[BatchVerdict]:
-    """The first `asked` batches tell whether loading them drew any random number."""
+    """Check these batches. The first `asked` also tell whether loading drew a random number."""
     verdicts, workers = _Verdicts(checker), _workers(loader)
     tasks = ((keys, at < asked) for at, keys in enumerate(batches))
     if not workers:
@@ -68,7 +72,7 @@ def over_dataset(
 
 
 def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
-    """Samples are numbered within their batch."""
+    """Check a stream's batches. Samples are numbered within their batch."""
     is_first = itertools.chain([True], itertools.repeat(False))
 
     def check(samples: list[Any]) -> BatchVerdict:
@@ -82,7 +86,7 @@ def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
 
 
 def _workers(loader: Any) -> dict[str, Any]:
-    """Only a forked worker can be given a recipe, which cannot be pickled."""
+    """The options that give our loader the job's workers. They fork, so nothing is pickled."""
     if not loader.num_workers or not fetcher.can_fork():
         return {}
     start = functools.partial(_start_worker, loader)

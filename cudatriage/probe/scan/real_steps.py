@@ -23,7 +23,7 @@ from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..sessions.policies import RaisePolicy
 from ..tensors import first_true, number
-from .step_recorder import Recording, StepRecorder
+from .recordings import BatchFollower, Recording
 
 MOST_FINDINGS = 6
 
@@ -31,12 +31,12 @@ MOST_FINDINGS = 6
 class RealStepPolicy:
     def __init__(
         self,
-        recorder: StepRecorder,
+        follower: BatchFollower,
         history: JobHistory,
         emit: Callable[[Record], None],
         note: Callable[[str], None],
     ) -> None:
-        self._recorder, self._history, self._emit, self._note = recorder, history, emit, note
+        self._follower, self._history, self._emit, self._note = follower, history, emit, note
         self._places: set[Any] = set()
         self._give_up = RaisePolicy(lambda violation: investigate(violation, history, note, None))
 
@@ -54,8 +54,8 @@ class RealStepPolicy:
 
     def _record(self, violation: Violation) -> None:
         need, site = violation.requirement, violation.site
-        memory = self._recorder.node_of(need.tensor).memory
-        recording = memory.batch or self._recorder.batch_in_use(job_stack())
+        lineage = self._follower.lineage(need.tensor)
+        recording = lineage.batch or self._follower.batch_in_use(job_stack())
         if recording and recording.trial and (recording.failed or not recording.trial.unusual):
             recording.failed = True
             return
@@ -67,7 +67,7 @@ class RealStepPolicy:
             recording.failed = True
         place = (site.user_frame, violation.call.name, trial is None)
         # A NaN from the weights is what is left of a bad sample that we let through.
-        is_after_effect = memory.is_opaque and self._history.training.non_finite_since is not None
+        is_after_effect = lineage.is_opaque and self._history.training.non_finite_since is not None
         if place in self._places or is_after_effect or not self.investigates(need):
             return
         self._places.add(place)

@@ -1,4 +1,4 @@
-"""The ops that lead from a batch to a checked argument, and running them on another batch.
+"""A recipe: the ops that lead from a batch to some checked arguments, as plain data.
 
 Say that a real step ran these lines on 8 rows of 20 tokens:
 
@@ -9,104 +9,106 @@ Say that a real step ran these lines on 8 rows of 20 tokens:
 The recipe keeps `sub` and `arange`, with the checks that their results met, and nothing that
 touches a weight. The 20 given to `arange` was a plain number by then. It equals a size of the
 batch, so it is kept as "the width of the tokens". That is a guess, and `learning.py` tests it.
+
+`cutting.py` makes recipes from the op log. This module runs one on another batch, on the host.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Union
 
 import torch
 from torch import Tensor
 
 from ..checks.requirement import Requirement
-from ..checks.violation import CallSite
-from ..history.field_ranges import field_kind
 from ..history.op_log import OpSite
+from ..history.op_traits import as_call, outputs_of
+from ..hooks.ops import map_arguments
 from ..tensors import Path
 from ..torch_compat import Op
 
 # Which sizes follow the batch. A slice's end may be a fixed truncation, so it is the least sure.
 LITERAL, MOST_SIZES, ALL_SIZES = range(3)
 Fields = dict[Path, Tensor]
+RunOp = Callable[[Op, tuple[Any, ...], dict[str, Any], OpSite], Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A field of the batch."""
+
+    path: Path
 
 
 @dataclass(eq=False)
-class Memory:
-    """What a tensor shares with its views."""
+class Constant:
+    """A tensor that is the same for every batch."""
 
-    batch: Any = None  # the recording whose fields it comes from, if any
-    fields: frozenset[Path] = frozenset()
-    last_write: Step | None = None
-    # The fields whose own values it holds, each with its recording, even if weights chose them.
-    carried: frozenset[tuple[Any, Path]] = frozenset()
-    is_opaque: bool = False  # it depends on weights or on chance, so it cannot be replayed
+    tensor: Tensor | None = None  # None while the log has not shown it as it first was
 
 
-@dataclass(eq=False)
-class Node:
-    """A tensor: a field of the batch, a constant, or a step's output."""
+@dataclass(frozen=True)
+class Output:
+    """What an earlier step made."""
 
-    memory: Memory
-    path: Path | None = None
-    constant: Tensor | None = None
-    step: Step | None = None
-    position: int = 0
+    step: int
+    position: int
 
 
-class Size(NamedTuple):
+Value = Union[Input, Constant, Output]
+
+
+@dataclass(frozen=True)
+class Size:
     """A number that was a size of one of the batch's tensors, give or take `offset`."""
 
     literal: int
-    node: Node
+    of: Value
     dims: tuple[int, ...] | None  # whose product it is; None for the value, as in `int(x.max())`
     offset: int = 0
     level: int = MOST_SIZES
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Step:
+    """One op."""
+
     serial: int
-    op: Op
-    args: Any  # with a Node for each tensor
-    kwargs: dict[str, Any]
-    needs: list[Step]  # those that made its inputs, or last wrote to them
+    op: str  # such as "aten.sub.Tensor"
+    arguments: dict[str, Any]  # by name, with a Value for each tensor
+    needs: frozenset[int]  # the steps that made its inputs, or last wrote to them
+    writes: bool  # in place
     site: OpSite
 
 
-@dataclass(eq=False)
-class LearnedCheck:
-    serial: int
-    key: tuple[Any, ...]  # the same in every step
-    op: str
-    need: Requirement  # as it was in the recorded step
-    site: CallSite
-    node: Node | None = None  # None where it cannot be replayed
-    fields: frozenset[Path] = frozenset()
-    limit: Size | None = None
-    needs: list[Step] = field(default_factory=list)
-    is_soft: bool = False  # a NaN here may be masked further on
-    carried: frozenset[Path] = frozenset()
-    is_from_python: bool = False  # no recorded op leads to it from a batch or from weights
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """How one checked argument is made, and what its op needs of it."""
 
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        """Tells a check that the scan knows from a new one: its place, and the fields it gets."""
-        place = None if self.need.low is None else self.key[:-1]
-        return place, frozenset(map(field_kind, self.fields if self.node else self.carried))
+    serial: int  # it is read once the steps up to this one have run
+    value: Value
+    needs: frozenset[int]
+    steps: tuple[Step, ...]  # all that lead to it
+    reads: frozenset[Path]  # the fields whose values, and not just whose sizes, play a part
+    rule: Requirement | None = None  # a range, on an empty tensor; None for "finite values"
+    limit: Size | None = None  # where the limit follows the batch, as a graph's node count does
+    allows_a_mask: bool = False  # so -inf counts as finite
 
     def applied_to(self, tensor: Tensor, limit: int | None) -> Requirement:
-        need = self.need
-        if limit is not None:
-            wraps = (need.low or 0) < 0
-            return Requirement.index(
-                need.argument, tensor, limit, need.family, wraps=wraps, ignored=need.ignored
-            )
-        if need.low is not None:
-            return Requirement.between(need.argument, tensor, need.low, need.high, need.family)
-        return finite(tensor, self.is_soft)
+        rule = self.rule
+        if rule is None:
+            return finite(tensor, self.allows_a_mask)
+        if rule.limit is None:
+            return Requirement.between(rule.argument, tensor, rule.low or 0, rule.high, rule.family)
+        limit, wraps = rule.limit if limit is None else limit, (rule.low or 0) < 0
+        return Requirement.index(
+            rule.argument, tensor, limit, rule.family, wraps=wraps, ignored=rule.ignored
+        )
 
 
 def finite(tensor: Tensor, allows_a_mask: bool) -> Requirement:
@@ -117,106 +119,92 @@ def finite(tensor: Tensor, allows_a_mask: bool) -> Requirement:
     return Requirement("input", tensor, bad, "finite values")
 
 
-def steps_behind(*nodes: Node) -> list[Step]:
-    return [step for node in nodes for step in (node.step, node.memory.last_write) if step]
-
-
-def fields_read(*checks: LearnedCheck) -> set[Path]:
-    """Those whose values, and not just whose sizes, play a part in these checks."""
-    seen: set[Node] = set()
-    pending: list[Any] = [[check.node, check.limit] for check in checks]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        elif isinstance(value, Size) and value.dims is None:
-            pending.append(value.node)
-        elif isinstance(value, Node) and value not in seen:
-            seen.add(value)
-            pending += ([*step.args, *step.kwargs.values()] for step in steps_behind(value))
-    return {node.path for node in seen if node.path is not None}
-
-
 class Recipe:
-    def __init__(self, checks: list[LearnedCheck], level: int) -> None:
-        self.checks, self._level = checks, level
-        steps, pending = set(), [step for check in checks for step in check.needs]
-        while pending:
-            step = pending.pop()
-            if step not in steps:
-                steps.add(step)
-                pending += step.needs
-        program: list[Step | LearnedCheck] = [*steps, *checks]
+    """Some arguments that were cut from one batch's ops. They may share steps."""
+
+    def __init__(self, arguments: Sequence[Argument], level: int) -> None:
+        self.arguments, self._level = arguments, level
+        steps = {step for each in arguments for step in each.steps}
+        self._writes = any(step.writes for step in steps)
+        program: list[Step | Argument] = [*steps, *arguments]
         self._program = sorted(program, key=lambda each: each.serial)
 
-    def run(
-        self, fields: Fields, call: Callable[[Step, Any, Any], Any] | None = None
-    ) -> list[Requirement | None]:
-        """For each check, what it needs of this batch. None where an op on the way failed."""
-        replay = _Replay(fields, self._level, copies=call is None)
-        found: dict[LearnedCheck, Requirement] = {}
+    def run(self, fields: Fields, run_op: RunOp | None = None) -> list[Requirement | None]:
+        """Make each argument from this batch, with its requirement. None where an op failed.
+
+        `fields` are left as they were, unless the ops are given to a `run_op`, such as a tracer's.
+        """
+        replay = _Replay(fields, self._level, self._writes, run_op)
+        found: dict[Argument, Requirement] = {}
         for each in self._program:
             try:
+                if not replay.outputs.keys() >= each.needs:
+                    continue
                 if isinstance(each, Step):
-                    replay.take(each, call)
+                    replay.take(each)
                 else:
                     found[each] = replay.requirement(each)
             except (LookupError, RuntimeError):  # a bad index, or a batch of another shape
                 continue
-        return [found.get(check) for check in self.checks]
+        return [found.get(each) for each in self.arguments]
 
 
 class _Replay:
-    def __init__(self, fields: Fields, level: int, copies: bool) -> None:
-        self._fields, self._level, self._copies = fields, level, copies
-        self._inputs: dict[Node, Tensor] = {}
-        self._outputs: dict[Step, Any] = {}
+    def __init__(self, fields: Fields, level: int, writes: bool, run_op: RunOp | None) -> None:
+        self.outputs: dict[int, list[Tensor]] = {}
+        self._fields, self._level, self._writes, self._run_op = fields, level, writes, run_op
+        self._inputs: dict[Value, Tensor] = {}
 
-    def take(self, step: Step, call: Callable[[Step, Any, Any], Any] | None) -> None:
-        self._require(step.needs)
-        args = self._value(step.args)
-        kwargs = {name: self._value(value) for name, value in step.kwargs.items()}
-        if step.op is torch.ops.aten.slice.Tensor and isinstance(step.args[-1], Size):
-            args[0] = _lengthened(step.args[0], args[0], args[-1])
-        result = call(step, args, kwargs) if call else step.op(*args, **kwargs)
-        self._outputs[step] = result if isinstance(result, (list, tuple)) else (result,)
+    def take(self, step: Step) -> None:
+        op, given = op_named(step.op), map_arguments(self._value, (), step.arguments)[1]
+        end = step.arguments.get("end")
+        # Only the slice of a stored tensor has an end of this level.
+        if step.op == "aten.slice.Tensor" and isinstance(end, Size) and end.level == MOST_SIZES:
+            given["self"] = _lengthened(given["self"], given["end"])
+        args, kwargs = as_call(op, given)
+        result = self._run_op(op, args, kwargs, step.site) if self._run_op else op(*args, **kwargs)
+        self.outputs[step.serial] = outputs_of(op, given, result)
 
-    def requirement(self, check: LearnedCheck) -> Requirement:
-        assert check.node is not None
-        self._require(check.needs)
-        tensor = self._value(check.node)
-        if check.node.memory.last_write and self._copies:
+    def requirement(self, argument: Argument) -> Requirement:
+        tensor = self._value(argument.value)
+        if self._writes and not self._run_op:
             tensor = tensor.clone()
-        return check.applied_to(tensor, self._value(check.limit or check.need.limit))
-
-    def _require(self, steps: list[Step]) -> None:
-        if not all(step in self._outputs for step in steps):
-            raise LookupError("an earlier step failed")
+        return argument.applied_to(tensor, self._value(argument.limit))
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, Node):
-            return self._outputs[value.step][value.position] if value.step else self._input(value)
-        if isinstance(value, Size):
-            if value.level > self._level:
-                return value.literal
-            tensor = self._value(value.node)
-            size = tensor if value.dims is None else math.prod(map(tensor.size, value.dims))
-            return int(size) + value.offset
-        return [self._value(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, Output):
+            return self.outputs[value.step][value.position]
+        if isinstance(value, (Input, Constant)):
+            return self._input(value)
+        if not isinstance(value, Size):
+            return value
+        if value.level > self._level:
+            return value.literal
+        tensor = self._value(value.of)
+        size = tensor if value.dims is None else math.prod(map(tensor.size, value.dims))
+        return int(size) + value.offset
 
-    def _input(self, node: Node) -> Tensor:
-        if node not in self._inputs:
-            tensor = node.constant if node.path is None else self._fields[node.path]
+    def _input(self, value: Input | Constant) -> Tensor:
+        if value not in self._inputs:
+            tensor = self._fields[value.path] if isinstance(value, Input) else value.tensor
             assert tensor is not None
-            must_copy = node.memory.last_write and (self._copies or node.path is None)
-            self._inputs[node] = tensor.clone() if must_copy else tensor
-        return self._inputs[node]
+            must_copy = self._writes and (isinstance(value, Constant) or not self._run_op)
+            self._inputs[value] = tensor.clone() if must_copy else tensor
+        return self._inputs[value]
 
 
-def _lengthened(node: Node, positions: Tensor, end: int) -> Tensor:
-    """BERT slices a stored 0, 1, 2... which would stop short, and hide a row that is too long."""
+@functools.cache
+def op_named(name: str) -> Op:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def _lengthened(positions: Tensor, end: int) -> Tensor:
+    """Continue a stored 0, 1, 2... up to `end`. Any other tensor is given back as it is.
+
+    A model that slices such a table would get too few positions, which hides an overlong row.
+    """
     size = positions.numel()
-    if node.memory.batch is not None or end <= size or positions.is_floating_point():
+    if end <= size or positions.is_floating_point():
         return positions
     if not torch.equal(positions.flatten().long(), torch.arange(size, device="cpu")):
         return positions

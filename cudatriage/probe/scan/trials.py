@@ -21,7 +21,6 @@ from ..protocol.scan_results import BadSample
 from .batch_check import MOST_OF_A_KIND, Kind, kind_of
 from .data_pass import MOST_DRAWS, DataPass
 from .extremes import Unusual
-from .recipe import fields_read
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
 
@@ -45,14 +44,14 @@ class Trials:
         self._pass: Any = done  # until all have been given
         self._settled = {row.sample for row in rows.values()}
         self._kinds: dict[Kind, dict[int, BadSample]] = collections.defaultdict(dict)
-        checks = done.checker.recipe.checks
+        checks = done.checker.checks
         self._places = [check.key[:-1] for check in checks]
         for number, row in rows.items():
             is_replayed = row.check is not None and row.check < len(checks)
             if is_replayed and checks[row.check or 0].need.low is not None:
                 self._kinds[kind_of(row)][number] = row
         self._all = [
-            Trial(self, index, None, kind, not fields_read(checks[kind[0]]))
+            Trial(self, index, None, kind, not checks[kind[0]].reads)
             for kind, alike in itertools.islice(self._kinds.items(), MOST_TRIALS)
             for index in self._spread(alike.values())
         ]

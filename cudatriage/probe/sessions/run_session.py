@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from torch import Tensor
 
 from .. import torch_compat
@@ -16,17 +14,13 @@ from ..data import fetcher
 from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..explain.investigation import Investigation
-from ..explain.value_path import trace_back
 from ..history.batches import Batch
-from ..history.op_log import OpLog, OpSite
-from ..history.tracer import Tracer
-from ..history.training import gradients_of
+from ..history.op_log import OpSite
 from ..hooks import events
 from ..hooks.file_reads import hook_opens
 from ..installation import installation
 from ..protocol.records import Suspect
-from ..tensors import FINITE, NAN, first_true, is_dense, non_finite, worst
-from ..thread_state import run_apart
+from ..tensors import NAN, non_finite, worst
 from .audit import Auditor
 from .findings import FindingWriter, may_be_handled
 from .policies import ReplacePolicy
@@ -42,7 +36,6 @@ class RunSession(Session):
         self._findings = FindingWriter(self, self._history)
         self._suspects = 0
         self._last_suspect: tuple[object, ...] = ()
-        self._tracer: Tracer | None = None
         self._trace_from = 0 if settings.keep_going else settings.trace_from
         self.tracing = "thorough" if self._trace_from is None and settings.first_trace else "off"
         self.may_compile = settings.keep_compile
@@ -73,40 +66,23 @@ class RunSession(Session):
     def batch_added(self, batch: Batch) -> None:
         if self.auditor is not None:
             self.auditor.batch_delivered(batch)
-        if self._tracer is not None:
-            self._tracer.tag(batch)
 
     def _trace_if_due(self) -> None:
-        training = self._history.training
-        if self._tracer or self._trace_from is None or training.steps < self._trace_from:
-            return
-        self._tracer = Tracer(lambda: training.steps, self.note)
-        self._tracer.on_stop = self._history.drop_log
-        self._history.log = self._tracer.log
-        if self.process.settings.after_native_crash:
-            self._tracer.on_non_finite = self._suspect_output
-        for batch in self._history.batches.recent:
-            self._tracer.tag(batch)
-        self._tracer.start()
+        if self._trace_from is not None and self._history.training.steps >= self._trace_from:
+            self._trace_from, tracer = None, installation.window.trace_all()
+            if self.process.settings.after_native_crash:
+                tracer.on_non_finite = self._suspect_output
 
     def before_update(self, weights: list[Tensor]) -> None:
         if self.auditor is not None:
             self.auditor.protect(weights)
-        is_traced = self._tracer is not None or installation.window.is_whole
-        if not is_traced or self._history.training.non_finite_since is not None:
-            return
-        # The update will copy every weight into the log, pushing out the ops that matter.
-        self._history.path_into_weights = None
-        gradients = filter(is_dense, gradients_of(weights))
-        spoiled = next((gradient for gradient in gradients if worst(gradient) != FINITE), None)
-        if spoiled is not None:
-            self._trace_into_weights(spoiled)
+        if installation.window.is_whole and self._history.training.non_finite_since is None:
+            self._history.trace_gradients(weights, self.note)
 
     def after_update(self, update: Update) -> None:
         if update.newly_non_finite is not None:
-            is_traced = self._tracer is not None or installation.window.is_whole
-            if self._history.path_into_weights is None and is_traced:
-                self._trace_into_weights(update.newly_non_finite.detach())
+            if self._history.path_into_weights is None and installation.window.is_whole:
+                self._history.trace_into_weights(update.newly_non_finite.detach(), self.note)
             self._suspect(None, "weights", update.newly_non_finite)
         if update.is_new_step:
             steps = self._history.training.steps
@@ -115,20 +91,8 @@ class RunSession(Session):
             self._trace_if_due()
             self.process.on_step(steps)
 
-    def _trace_into_weights(self, tensor: Tensor) -> None:
-        """Now, because the ops that explain it will have left the log by the time of the crash."""
-
-        def remember(log: OpLog) -> None:
-            index = first_true(non_finite(tensor))
-            self._history.path_into_weights = trace_back(log, tensor, index)
-
-        if self._history.log is not None:
-            run_apart(
-                functools.partial(remember, self._history.log), "trace the weights", self.note
-            )
-
     def _suspect_output(self, tensor: Tensor, site: OpSite) -> None:
-        """Native code can die at any moment, so each new line's bad output is written at once."""
+        """Write down each new line's non-finite output at once: native code can die any moment."""
         skipped_by_scaler = site.backward and self._history.training.uses_scaler
         level = worst(tensor)
         is_mask = level != NAN and not bool(tensor.isposinf().any())

@@ -34,6 +34,7 @@ from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
 from ..hooks import events
+from ..hooks.every_op import without_slice_mode
 from ..hooks.file_reads import hook_opens
 from ..installation import installation
 from ..libraries.adapters import ask
@@ -46,8 +47,7 @@ from ..scan.draws import Draws, draws_of
 from ..scan.late_code import LateCode, loop_frame
 from ..scan.loader_scan import RECORDINGS, LoaderScan
 from ..scan.real_steps import RealStepPolicy
-from ..scan.slices import without_slice_mode
-from ..scan.step_recorder import MOST_IN_USE, Recording, StepRecorder
+from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, TokenUse
 from ..scan.trials import Trial
 from ..thread_state import in_loader, state
@@ -82,8 +82,10 @@ class ScanSession(Session):
         self._history, emit = installation.history, process.emit
         self._read_site = functools.partial(read_call_site, self._history, self.note)
         on_capture = functools.cache(lambda: emit(LeftOut("the ops in the job's CUDA graph")))
-        self._recorder = StepRecorder(self._read_site, self._failed, on_capture)
-        self._policy = RealStepPolicy(self._recorder, self._history, emit, self.note)
+        self._follower = BatchFollower(
+            installation.window, self._read_site, self._failed, on_capture
+        )
+        self._policy = RealStepPolicy(self._follower, self._history, emit, self.note)
         self._token_files = TokenFiles(emit, self.note)
         self._numbers = itertools.count()
         self._scans: list[LoaderScan] = []
@@ -112,7 +114,7 @@ class ScanSession(Session):
         """An error has ended the job."""
         self._is_over |= isinstance(error, KeyboardInterrupt)
         stack = failed_stack(error)
-        recording = None if self._is_over else self._recorder.batch_in_use(stack)
+        recording = None if self._is_over else self._follower.batch_in_use(stack)
         trial = recording.trial if recording else None
         if recording is not None:
             recording.failed = True
@@ -199,8 +201,8 @@ class ScanSession(Session):
         return scan
 
     def _note_copied(self, tensor: Tensor) -> None:
-        for recording, path in self._recorder.carried_by(tensor) if is_integer(tensor) else ():
-            recording.owner.coverage.copied.add(field_kind(path))
+        for scan, path in self._follower.lineage(tensor).carried if is_integer(tensor) else ():
+            scan.coverage.copied.add(field_kind(path))
 
     def _next(self, batches: Any, next_batch: Callable[[Any], Any], caller: FrameType) -> Any:
         this = self._passes[batches]
@@ -212,7 +214,8 @@ class ScanSession(Session):
         is_alone = (rank_and_world_size()[1] or 1) == 1
         if is_alone and (trial := scan.next_trial()):
             with self._working():
-                trial.recording = Recording(scan, {}, trial, failed=True)  # unless it can be made
+                trial.recording = Recording(scan, None, trial)
+                trial.recording.failed = True  # unless its batch can be made
                 data = trial.trials.batch_of(trial)
                 if data is not None:
                     trial.recording = self._follow(this, data, trial)
@@ -236,7 +239,7 @@ class ScanSession(Session):
         return data
 
     def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:
-        recording = self._recorder.follow(data, this.scan, is_kept=trial is None, trial=trial)
+        recording = self._follower.follow(data, this.scan, trial)
         this.scan.add_recording(recording)
         this.recordings = [*this.recordings[1 - MOST_IN_USE :], recording]
         return recording
@@ -269,7 +272,7 @@ class ScanSession(Session):
         """The loop's variables, and the batch's keys, for integers that no check has read."""
         unread = this.scan.coverage.unread_integers
         tensors = ((n, v) for n, v in frame.f_locals.items() if isinstance(v, Tensor))
-        carried = {name: self._recorder.carried_by(tensor) for name, tensor in tensors}
+        carried = {name: self._follower.lineage(tensor).carried for name, tensor in tensors}
         kinds = {name: {field_kind(path) for _, path in each} for name, each in carried.items()}
         keys = {path[-1] for path in unread if path and isinstance(path[-1], str)}
         return {name for name, held in kinds.items() if held and held <= unread} | set(
@@ -279,7 +282,7 @@ class ScanSession(Session):
     def _end(self, this: _Pass) -> None:
         """What the job's own loading did to the dataset, such as fill a cache, is no refilling."""
         this.is_over = this.has_ended = True
-        self._recorder.latest = None
+        self._follower.latest = None
         with self._working(is_pass=False):
             if this.scan.loader is not None and this.scan.draws is not None:
                 this.scan.states.add(data_state.digest(this.scan.loader))
@@ -288,8 +291,8 @@ class ScanSession(Session):
 
     def _dropped(self, this: _Pass) -> None:
         this.is_over = True
-        if self._recorder.latest in this.recordings:
-            self._recorder.latest = None
+        if self._follower.latest in this.recordings:
+            self._follower.latest = None
         is_current = self._recent.get(this.scan) is this
         if is_current and not (this.scan.new_steps or any(r.is_used for r in this.recordings)):
             this.scan.let_go()
@@ -325,8 +328,8 @@ class ScanSession(Session):
         self._late_code.note_reached(job_stack())
         operand, files = next(iter(call.args), None), list(self._history.mapped_files.values())
         for need in needs if torch_compat.backward_pass_id() == -1 else ():
-            self._recorder.add_check(call.name, need, operand)
-            is_loose = files and need.limit and not self._recorder.node_of(need.tensor).memory.batch
+            self._follower.add_check(call.name, need, operand)
+            is_loose = files and need.limit and not self._follower.lineage(need.tensor).batch
             if is_loose and (file := self._token_files.holding(call.name, need, files[::-1])):
                 use = TokenUse(call.name, need, self._read_site(job_stack(), need, operand, True))
                 with self._working():
@@ -336,7 +339,7 @@ class ScanSession(Session):
         if is_capturing():
             return
         self.process.on_step(self._history.training.steps)
-        latest = self._recorder.latest
+        latest = self._follower.latest
         this = self._recent.get(latest.owner) if latest else None
         if latest and this and not any(each.is_used for each in this.recordings):
             self._stepped_unseen(this, latest)

@@ -15,9 +15,9 @@ from ..checks.violation import Call
 from ..context.stack import LiveFrames, failed_stack
 from ..data import fetcher
 from ..explain.post_mortem import NOT_IN_THE_COPIES, about_last_batches, first_bad, investigate_slot
+from ..history.op_sites import site_here
 from ..history.pinned_memory import allocate
 from ..history.recent_arguments import TOTAL_BYTES, RecentArguments
-from ..history.tracer import site_here
 from ..installation import installation
 from ..protocol.records import Caution
 from ..startup.device import is_dead

@@ -1,0 +1,217 @@
+"""Notes, during the job's real steps, each check that a batch meets and how it gets there."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .. import torch_compat
+from ..checks.requirement import Requirement
+from ..checks.violation import CallSite
+from ..context.stack import LiveFrames, job_stack
+from ..explain.matching import batches_held
+from ..history.batches import Batch, Field
+from ..history.field_ranges import field_kind
+from ..history.op_log import OPAQUE, Lineage, Ref
+from ..history.op_sites import site_here
+from ..history.op_traits import traits
+from ..history.trace_window import TraceWindow
+from ..history.tracer import Tracer
+from ..hooks.events import Epoch
+from ..hooks.every_op import EverySliceMode
+from ..hooks.ops import tensors_in
+from ..tensors import Path, is_dense, leaves, on_host
+from ..torch_compat import Op
+from .cutting import Cutter, is_replayable
+from .recipe import Argument, Fields, finite
+
+MOST_CHECKS = 2000  # in one step
+MOST_IN_USE = 64  # batches; Trainer reads a whole accumulation window ahead
+_SPREADS_A_NAN = re.compile(r"addmm|b?mm|matmul|linear|conv.*|.*_norm.*|.*(?:lstm|gru|rnn).*")
+_PASSES_A_NAN_ON = re.compile(r"add|sub|mul|div|cat|.*_loss|.*cross_entropy.*")
+_HANDLES_A_NAN = ("isnan", "nan_to_num", "isfinite", "nansum", "nanmean")
+
+
+@dataclass(eq=False)
+class MetCheck:
+    """One check that a real step made."""
+
+    key: tuple[Any, ...]  # its place, and how often the step had been there; the same in each step
+    op: str
+    need: Requirement  # as it was in that step
+    site: CallSite
+    argument: Argument | None  # None where it cannot be replayed
+    fields: frozenset[Path]  # those that have any part in it
+    carried: frozenset[Path]  # those whose own values it holds
+    is_replayable: bool  # in principle, even if no recipe could be cut for it
+    is_soft: bool  # a NaN here may be masked further on
+    is_from_python: bool  # no logged op leads to it from a batch or from weights
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Tells a check that the scan knows from a new one: its place, and the fields it gets."""
+        place = None if self.need.low is None else self.key[:-1]
+        return place, frozenset(map(field_kind, self.fields if self.argument else self.carried))
+
+    @property
+    def reads(self) -> frozenset[Path]:
+        """The fields whose values a replay of it reads."""
+        return self.argument.reads if self.argument else frozenset()
+
+
+class Recording(Batch):
+    """A batch, with what it met on its way through the job's step."""
+
+    cutter: Cutter  # once the tracer knows of it
+    _serials = itertools.count()
+
+    def __init__(self, owner: Any, data: Any, trial: Any = None) -> None:
+        """`owner` is the loader's scan. A `trial` is a batch that we chose, and teaches nothing."""
+        tensors = dict(leaves(data))
+        fields = [Field(path, tensor, copy=False) for path, tensor in tensors.items()]
+        super().__init__(next(self._serials), owner.parts, None, Epoch(), fields)
+        for each in fields:
+            each.release()
+        self.owner, self.trial = owner, trial
+        self.copies: Fields = {} if trial else {p: on_host(t).clone() for p, t in tensors.items()}
+        self.checks: list[MetCheck] = []
+        self.reached: set[Any] = set()  # the places of the checks that it met
+        self.is_kept = trial is None  # its copies and checks are there to learn from
+        self.is_used = False  # it has reached the weights or a check
+        self.is_done_with = False  # the job's own loop has gone past it
+        self.handles_nan = self.failed = False
+
+    def forget(self) -> None:
+        """Let go of its copies, once nothing more is to be learned from them."""
+        self.copies, self.checks, self.is_kept = {}, [], False
+
+
+class BatchFollower:
+    """Has the tracer follow each batch, and cuts a recipe from its log at each check."""
+
+    def __init__(
+        self,
+        window: TraceWindow,
+        read_site: Callable[[LiveFrames, Requirement, Any, bool], CallSite],
+        on_failure: Callable[[Exception], None],
+        on_capture: Callable[[], None],
+    ) -> None:
+        self._window, self._read_site = window, read_site
+        self._on_failure, self._on_capture = on_failure, on_capture
+        self._tracer: Tracer | None = None  # until the first batch
+        self.latest: Recording | None = None  # of a pass that is still going on
+
+    def follow(self, data: Any, owner: Any, trial: Any = None) -> Recording:
+        tracer = self._tracer or self._start()
+        self.latest = recording = Recording(owner, data, trial)
+        tracer.tag(recording, owner)
+        recording.cutter = Cutter(tracer.log, recording, owner.batch_size)
+        return recording
+
+    def _start(self) -> Tracer:
+        self._tracer = tracer = self._window.trace_all("constants")
+        tracer.on_op, tracer.on_capture = self._before_op, self._on_capture
+        tracer.on_stop = lambda: self._on_failure(RuntimeError("the tracing stopped"))
+        contextlib.ExitStack().enter_context(EverySliceMode())  # until the process ends
+        return tracer
+
+    def lineage(self, tensor: Tensor) -> Any:
+        """The tensor's Lineage, whose batch is a Recording."""
+        if self._tracer is None or not is_dense(tensor):
+            return Lineage() if is_dense(tensor) else OPAQUE
+        return self._tracer.ref(tensor, with_bytes=False).lineage
+
+    def batch_in_use(self, stack: LiveFrames, *, or_latest: bool = False) -> Recording | None:
+        """The one batch that a frame holds, or with `or_latest`, the latest of several."""
+        held: list[set[Any]] = []
+        for batches in batches_held(stack, lambda each: self.lineage(each).batch, in_objects=True):
+            held.append(batches)
+            if len(batches) == 1:
+                return held[-1].pop()  # type: ignore[no-any-return]
+        return self.latest if or_latest and held and self.latest in held[0] else None
+
+    def _before_op(self, op: Op, given: dict[str, Any]) -> None:
+        try:
+            if torch_compat.backward_pass_id() == -1:
+                self._look_at(traits(op).name, list(tensors_in((), given)))
+        except Exception as error:
+            self._on_failure(error)
+
+    def _look_at(self, op: str, tensors: list[Tensor]) -> None:
+        """Note which batch is in use, and require finite floats of it where it meets weights."""
+        lineages = list(map(self.lineage, tensors))
+        meets_weights = any(each.is_opaque for each in lineages)
+        compares_itself = op in ("ne", "eq") and len(tensors) == 2 and tensors[0] is tensors[1]
+        for tensor, (batch, fields, _, is_opaque) in zip(tensors, lineages):
+            if is_opaque:
+                continue
+            if batch is None:
+                if meets_weights:
+                    self._note_use_of_sizes(tensor)
+            elif not meets_weights:
+                batch.handles_nan |= op in _HANDLES_A_NAN or compares_itself
+            else:
+                batch.is_used = True
+                sources = (batch.copies.get(path) for path in fields)
+                has_floats = any(each is not None and each.is_floating_point() for each in sources)
+                is_soft = not _SPREADS_A_NAN.fullmatch(op)
+                matters = not is_soft or _PASSES_A_NAN_ON.fullmatch(op)
+                if has_floats and tensor.is_floating_point() and matters:
+                    self.add_check(op, finite(tensor, is_soft), tensor, is_soft)
+
+    def _note_use_of_sizes(self, tensor: Tensor) -> None:
+        """A batch is in use too where the weights meet a tensor that only has its size."""
+        assert self._tracer is not None
+        ref = self._tracer.ref(tensor, with_bytes=False)
+        if ref.version.writer and self.latest and not self.latest.is_used:
+            batch = self.batch_in_use(job_stack(), or_latest=True)
+            if batch and not batch.is_used:
+                batch.is_used = bool(batch.cutter.sources(ref).fields)
+
+    def add_check(self, op: str, need: Requirement, operand: Any, is_soft: bool = False) -> None:
+        """Add a check to the batch in use. `operand` is the op's first argument."""
+        if self._tracer is None or not is_dense(need.tensor):
+            return
+        stack, ref = job_stack(), self._tracer.ref(need.tensor)
+        lineage: Any = ref.lineage
+        in_use = lineage.batch or self.batch_in_use(stack, or_latest=True)
+        batch = in_use or self.latest
+        if batch is None or len(batch.checks) > MOST_CHECKS:
+            return
+        fields = batch.cutter.sources(ref).fields if in_use else lineage.fields
+        batch.is_used |= bool(fields) and bool(in_use)
+        for owner, path in lineage.carried if lineage.is_opaque else ():
+            owner.note_unreplayed(path, op, need)
+        place = site_here(op, 0)
+        where = (place.file, place.line, place.library, op, need.argument)
+        batch.reached.add(where)
+        if not batch.is_kept:
+            return
+        key = (*where, sum(check.key[:-1] == where for check in batch.checks))
+        if key not in batch.owner.sites:
+            batch.owner.sites[key] = self._read_site(stack, need, operand, True)
+        argument = batch.cutter.cut(ref, op, need, self._ref_of(operand)) if in_use else None
+        check = MetCheck(
+            key=key,
+            op=op,
+            need=need.marking(on_host(need.bad), tensor=on_host(need.tensor).clone()),
+            site=batch.owner.sites[key],
+            argument=argument and dataclasses.replace(argument, allows_a_mask=is_soft),
+            fields=fields,
+            carried=frozenset(path for _, path in lineage.carried),
+            is_replayable=is_replayable(ref, op, need),
+            is_soft=is_soft,
+            is_from_python=not fields and not lineage.is_opaque,
+        )
+        batch.checks.append(check)
+
+    def _ref_of(self, value: Any) -> Ref | None:
+        is_logged = isinstance(value, Tensor) and is_dense(value)
+        return self._tracer.ref(value, with_bytes=False) if self._tracer and is_logged else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import msgspec
 from cudatriage.facts.run_facts import Process
 from cudatriage.probe.protocol import records
 from cudatriage.probe.protocol.settings import Settings
+from cudatriage.runner.old_audit_records import upgraded_audit
 
 MAX_DUMP = 200_000
 OWN_THREAD = re.compile(r"^Thread .*\n.*_cudatriage_probe.* in _keep_watch\n(?:  .*\n)*\n", re.M)
@@ -89,12 +91,16 @@ class Records:
                 try:
                     if line.strip():
                         self._take(name, msgspec.convert(json.loads(line), records.Envelope))
-                except (ValueError, KeyError, RecursionError, msgspec.ValidationError):
+                except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError):
                     self._torn.append(name)
         self._offsets[path] = offset
 
     def _take(self, name: str, line: records.Envelope) -> None:
         if line.kind not in records.RECORD_TYPES:  # from a later version
+            return
+        if line.kind == "audit" and "groups" in line.fields:
+            for fields in upgraded_audit(line.fields):
+                self._take(name, dataclasses.replace(line, fields=fields))
             return
         record = msgspec.convert(line.fields, records.RECORD_TYPES[line.kind])
         if isinstance(record, records.Identity) and name not in self._processes:
@@ -128,10 +134,10 @@ def _apply(process: Process, record: records.Record) -> None:
             }
             lists[type(record)].append(record.text)
             process.used_made_up_gpu |= isinstance(record, records.Change) and record.by_fallback
-        case records.AuditIncrement():
-            process.audits.append(record)
         case records.ScanIncrement():
             process.scans.append(record)
+        case records.AuditIncrement():
+            process.audits.append(record)
         case records.ScanFinding():
             process.scan_findings.append(record)
         case records.ChecksStarted():

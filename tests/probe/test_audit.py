@@ -1,5 +1,11 @@
+import json
+
 import pytest
 
+from cudatriage.diagnosis.from_runs.audit_totals import audit_totals
+from cudatriage.probe.protocol.records import AuditIncrement, Identity, record_line
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
+from cudatriage.runner.record_reader import Records
 from tests.probe.jobs import probe
 from tests.support import run_script
 
@@ -86,3 +92,54 @@ def test_the_histogram_is_whole_when_max_steps_ends_the_run(tmp_path):
     audit = run_script(tmp_path, source, "--keep-going", "--max-steps", "4")[1]["audit"]
     assert [(each["low"], each["count"]) for each in audit["histogram"]] == [(1, 19), (7, 1)]
     assert (audit["samples"], audit["complete"]) == ([0], False)
+
+
+def test_each_bad_value_of_a_sample_has_its_row_with_a_count(tmp_path):
+    spoil = "self.y[7, :3] = torch.tensor([38, 75, 75])"
+    audit = audited(tmp_path, spoil, SEGMENT.format("y")).audit
+    (loader,) = audit.loaders
+    assert [(row.sample, row.value, row.count) for row in loader.bad] == [(7, 38, 1), (7, 75, 2)]
+    assert [(each.value, each.count, each.samples) for each in audit.groups] == [
+        (75, 4, (7,)),
+        (38, 2, (7,)),
+    ]
+
+
+def test_ranks_that_number_their_checks_differently_are_joined():
+    loss, table = FieldCheck((), "cross_entropy"), FieldCheck((), "embedding")
+    ranks = [
+        AuditIncrement(0, "Rows", "Rows of 9", 9, checks, bad=[BadSample(sample, 0, 5, 1)])
+        for sample, checks in [(1, [loss]), (2, [table, loss]), (1, [loss])]
+    ]
+    groups = audit_totals(ranks).groups
+    assert [(each.op, each.samples) for each in groups] == [
+        ("cross_entropy", (1,)),
+        ("embedding", (2,)),
+    ]
+
+
+def test_the_records_of_an_earlier_release_give_the_same_audit(tmp_path):
+    group = {"site": {"file": "train.py", "line": 9}, "op": "one_hot", "value": 7}
+    old = {
+        "groups": [
+            group | {"dataset": "Rows of 9", "count": 5, "listed": [[2, "b.png"], [4, None]]},
+            group | {"dataset": None, "count": 3, "listed": []},
+        ],
+        "samples": {"Rows of 9": [2, 4, 8]},
+        "sizes": {"Rows of 9": 9},
+        "unattributed": 3,
+        "histograms": {"one_hot input 3": [[0, 0, False, 11], [7, 7, True, 8]]},
+        "stopped": "the weights are no longer finite",
+    }
+    line = {"kind": "audit", "time": 1.0, "rank": None, "world_size": None, "fields": old}
+    start = record_line(Identity("job", "launch", 1, "host", 1, "name"))
+    (tmp_path / "old.jsonl").write_bytes(start + json.dumps(line).encode())
+    records = Records([tmp_path])
+    records.refresh(final=True)
+    audit = audit_totals(records.processes[0].audits)
+    assert (audit.samples, audit.dataset_size, audit.complete) == ((2, 4, 8), 9, False)
+    assert (audit.violations, audit.unattributed, len(audit.histogram)) == (8, 3, 2)
+    assert [(each.count, each.samples, each.paths) for each in audit.groups] == [
+        (5, (2, 4), ("b.png",)),
+        (3, (), ()),
+    ]

@@ -2,23 +2,21 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cudatriage.diagnosis.database import Database
-from cudatriage.diagnosis.from_runs.audit_totals import worst_histogram
+from cudatriage.diagnosis.from_runs.audit_totals import audit_of, group_of, merged_loader
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.diagnosis.from_runs.original_log import HOW_TO_RESUME
 from cudatriage.diagnosis.from_runs.outcome import outcome, unique
 from cudatriage.facts.run_facts import AttemptResult, Process
 from cudatriage.probe.protocol.records import Finding, ScanFinding, ScanIncrement
-from cudatriage.probe.protocol.scan_results import BadSample
 from cudatriage.report import Audit, AuditGroup, AuditLoader, NextStep, Report
 
 _Increments = list[list[ScanIncrement]]  # those of one loader, from each process that scanned it
-LISTED_PER_GROUP = 50
 MOST_IN_VERDICT, MOST_WARNINGS = 2, 8  # of the things that were left out
 PARTLY_CHECKED = 3
-LOADING = "loading"
 NOTHING_CHECKED = "Nothing could be checked. This does not mean that the data is clean."
 
 
@@ -29,7 +27,7 @@ def with_scan(
     rerun_with: Callable[[str], str],
     own_resume_option: str | None = None,
 ) -> Report:
-    """`base` tells how the job itself ran."""
+    """Add a scan's results to `base`, which tells how the job itself ran."""
     parts = _by_loader(attempt.processes)
     loaders = {key: _loader(number, parts[key]) for number, key in enumerate(parts)}
     findings = [
@@ -54,8 +52,9 @@ def with_scan(
     reports = [explained.pop((n, c)) for n, c in keys if c is not None and (n, c) in explained]
     reports += [each for (_, check), each in explained.items() if check < 0]
     word, sentence = outcome(attempt, None)
+    increments = map(itertools.chain.from_iterable, parts.values())
     left_out = unique(_left_out(attempt, word, parts.values()))
-    audit = _audit(list(loaders.values()), [groups[key] for key in keys], parts.values())
+    audit = audit_of(list(loaders.values()), [groups[key] for key in keys], increments)
     audit = dataclasses.replace(audit, complete=not left_out, left_out=left_out)
     next_step = _next_step(audit, reports, rerun_with, own_resume_option)
     also = [f"The scan left out {text}." for text in left_out]
@@ -91,7 +90,7 @@ def scan_status(report: Report) -> int | None:
 
 
 def _script(process: Process) -> str:
-    """The same for the ranks of one script, and not for two that a wrapper runs in turn."""
+    """A name that the ranks of one script share, and two scripts run in turn do not."""
     is_rank = (process.world_size or 1) > 1
     return f"ranks of {process.identity.parent}" if is_rank else process.identity.name
 
@@ -146,71 +145,31 @@ def _is_listed(finding: Finding, loaders: Iterable[AuditLoader]) -> bool:
     )
 
 
-def _listed_rows(increments: Sequence[ScanIncrement]) -> Iterator[BadSample]:
-    cleared, refuted = set(increments[-1].cleared), increments[-1].refuted
-    rows = enumerate(row for each in increments for row in each.bad)
-    return (row for number, row in rows if number not in cleared and row.check not in refuted)
+def _as_one(increments: Sequence[ScanIncrement]) -> ScanIncrement:
+    """Join one process's records of a loader, without the rows that its trials have cleared."""
+    last, rows = increments[-1], enumerate(row for each in increments for row in each.bad)
+    cleared = set(last.cleared)
+    listed = [row for at, row in rows if at not in cleared and row.check not in last.refuted]
+    return dataclasses.replace(last, bad=listed)
 
 
 def _loader(number: int, by_process: _Increments) -> AuditLoader:
-    latest = [increments[-1] for increments in by_process]
-    last, counts = max(latest, key=lambda each: len(each.checks)), [each.checked for each in latest]
-    rows = [row for increments in by_process for row in _listed_rows(increments)]
-    if len(by_process) > 1:  # ranks that do not share the work each find every sample
-        rows = list(
-            {(r.sample, r.check, r.error, r.sample is None and id(r)): r for r in rows}.values()
-        )
+    parts = sorted(map(_as_one, by_process), key=lambda each: len(each.checks))
+    last, counts = parts[-1], [each.checked for each in parts]
     checked = sum(counts) if last.is_share else max(counts)
-    rows.sort(key=lambda row: (row.sample is None, row.sample))
-    return AuditLoader(
-        name=last.name or f"loader {number + 1}",
-        dataset=last.dataset,
-        samples=tuple(sorted({row.sample for row in rows if row.sample is not None})),
+    return dataclasses.replace(
+        merged_loader(last.name or f"loader {number + 1}", parts)[0],
         size=last.size and max(last.size, checked),
         checked=checked,
-        checks=tuple(last.checks),
         unchecked_fields=tuple(last.unchecked_fields),
-        limits=tuple(dict.fromkeys(text for each in latest for text in each.limits)),
-        bad=tuple(rows),
+        limits=tuple(dict.fromkeys(text for each in parts for text in each.limits)),
     )
 
 
 def _group(loader: AuditLoader, check: int | None, explained: Report | None) -> AuditGroup:
-    rows: list[BadSample] = [row for row in loader.bad if row.check == check]
-    values, listed = {row.value for row in rows}, rows[:LISTED_PER_GROUP]
-    return AuditGroup(
-        site=None if check is None else loader.checks[check].site,
-        op=LOADING if check is None else loader.checks[check].op,
-        value=values.pop() if len(values) == 1 else None,
-        count=sum(row.count or 1 for row in rows),
-        samples=tuple(row.sample for row in listed if row.sample is not None),
-        paths=tuple(row.source.files[0] for row in listed if row.source and row.source.files),
-        dataset=loader.name,
-        cause=next(iter(explained.events[0].causes), None)
-        if explained and check is not None
-        else None,
-    )
-
-
-def _audit(
-    loaders: list[AuditLoader], groups: list[AuditGroup], parts: Iterable[_Increments]
-) -> Audit:
-    rows = [row for loader in loaders for row in loader.bad]
-    histograms = (
-        {f"{number} {check}": bins for check, bins in each.histograms.items()}
-        for number, by_process in enumerate(parts)
-        for increments in by_process
-        for each in increments
-    )
-    return Audit(
-        samples=tuple(sorted({sample for loader in loaders for sample in loader.samples})),
-        dataset_size=loaders[0].size if len(loaders) == 1 else None,
-        violations=sum(row.count for row in rows),
-        unattributed=sum(row.count for row in rows if row.sample is None),
-        groups=tuple(groups),
-        histogram=worst_histogram(histograms),
-        loaders=tuple(loaders),
-    )
+    causes = explained.events[0].causes if explained and check is not None else ()
+    group = group_of(loader, [row for row in loader.bad if row.check == check])
+    return dataclasses.replace(group, cause=next(iter(causes), None))
 
 
 def _verdict(audit: Audit, reports: Sequence[Report]) -> str:

@@ -1,16 +1,151 @@
-"""The few values of an integer tensor that decide whether it is like those seen before."""
+"""Summaries of a batch's field, or of a checked argument, over many batches.
+
+A FieldRange keeps only the ends, and is cheap enough for every batch of a healthy job. ValueCounts
+keeps how often each value occurs, and gives the histograms of `scan` and `--keep-going`.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ..checks.requirement import Requirement
 from ..tensors import Path
 
-MARKERS = (-100, -1, 255)
+MARKERS = (-100, -1, 255)  # the usual values for "no label"
+MOST_INTEGERS = 2**16  # of a larger field, such as a stack of masks, a spread of this many is read
+MOST_FLOATS = 2**12  # boxes and coordinates become indices; images do not
+MOST_COLUMNS = 6
+KEPT_AT_EACH_END = 50
+BINS = 32
 _INTEGERS = frozenset([torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
+Span = tuple[int, int, bool]  # the lowest and highest value of a bin, and whether they are bad
+
+
+@dataclass
+class FieldRange:
+    """The ends, the markers and the greatest width that a field has had so far."""
+
+    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)  # by column
+    width: int = 0
+    markers: set[float] = field(default_factory=set)  # infinity stands for NaN too
+    batches: int = 0
+
+    def add(self, values: Tensor) -> list[float | None]:
+        """Take in one batch, and give the values that are new in it, with None for a new width."""
+        self.batches += 1
+        news: list[float | None] = []
+        for column, ends in enumerate(_ends(values)):
+            for value in ends:
+                if not self.is_new(value, column):
+                    continue
+                news.append(value)
+                if value in MARKERS or not math.isfinite(value):
+                    self.markers.add(math.inf if math.isnan(value) else value)
+                else:
+                    low, high = self.ranges.get(column, (value, value))
+                    self.ranges[column] = min(low, value), max(high, value)
+        if values.dim() > 1 and values.size(-1) > self.width and is_integer(values):
+            self.width = values.size(-1)
+            news.append(None)
+        return news
+
+    def is_new(self, value: float, column: int = 0) -> bool:
+        if value in MARKERS or not math.isfinite(value):
+            return (math.inf if math.isnan(value) else value) not in self.markers
+        low, high = self.ranges.get(column, (math.inf, -math.inf))
+        return not low <= value <= high
+
+
+def _ends(values: Tensor) -> Iterable[Iterable[float]]:
+    """Find a field's ends. A narrow table of floats has them by column, as for class and box."""
+    count = values.numel()
+    if is_integer(values):
+        spread = (
+            values if count <= MOST_INTEGERS else values.flatten()[:: count // MOST_INTEGERS | 1]
+        )
+        return [notable_values(spread)]
+    if not values.is_floating_point() or count > MOST_FLOATS or values.element_size() == 1:
+        return []
+    is_narrow = values.dim() == 2 and values.size(1) <= MOST_COLUMNS
+    lows, highs = torch.aminmax(values if is_narrow else values.reshape(-1, 1), dim=0)
+    return zip(lows.tolist(), highs.tolist())
+
+
+@dataclass
+class ValueCounts:
+    """How many elements of an index held each value.
+
+    Of a tensor with very many values, such as token ids, only those at each end are counted one by
+    one, and the rest by bin. The ends of all the data are still exact: each is an end of any
+    tensor that holds it.
+    """
+
+    limit: int = 1
+    good: Counter[int] = field(default_factory=Counter)
+    bad: Counter[int] = field(default_factory=Counter)
+    binned: Counter[Span] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, need: Requirement, *, may_be_bad: bool = True) -> ValueCounts:
+        made, (values, counts) = cls(need.limit or 1), counted_values(need.tensor)
+        if may_be_bad:
+            refused = need.on(values).bad
+            made._count(values[refused], counts[refused], is_bad=True)
+            values, counts = values[~refused], counts[~refused]
+        made._count(values, counts, is_bad=False)
+        return made
+
+    def _count(self, values: Tensor, counts: Tensor, *, is_bad: bool) -> None:
+        if len(values) > 2 * KEPT_AT_EACH_END:
+            middle = slice(KEPT_AT_EACH_END, -KEPT_AT_EACH_END)
+            self._bin(values[middle], counts[middle], is_bad)
+            values, counts = (
+                torch.cat([t[: middle.start], t[middle.stop :]]) for t in (values, counts)
+            )
+        (self.bad if is_bad else self.good).update(dict(zip(values.tolist(), counts.tolist())))
+
+    def _bin(self, values: Tensor, counts: Tensor, is_bad: bool) -> None:
+        if is_bad:
+            for side in filter(Tensor.any, (values < 0, values >= 0)):
+                self.binned[self._far_span(int(values[side][0]))] += int(counts[side].sum())
+            return
+        width = math.ceil(self.limit / BINS)
+        first = int(values[0]) // width
+        for slot, count in enumerate(
+            torch.bincount(values // width - first, counts).tolist(), first
+        ):
+            if count:
+                self.binned[slot * width, min(self.limit, (slot + 1) * width) - 1, False] += int(
+                    count
+                )
+
+    def _far_span(self, value: int) -> Span:
+        return (-(2**63), -1, True) if value < 0 else (self.limit, 2**63 - 1, True)
+
+    def update(self, other: ValueCounts) -> None:
+        self.limit = max(self.limit, other.limit)
+        self.good.update(other.good)
+        self.bad.update(other.bad)
+        self.binned.update(other.binned)
+
+    def histogram(self) -> list[tuple[int, int, bool, int]]:
+        """Each bin's span and count. The commonest values outside the limit have a bin each."""
+        width, bins = math.ceil(self.limit / BINS), Counter(self.binned)
+        for value, count in self.good.items():
+            low = value - value % width
+            is_inside = 0 <= value < self.limit
+            span = (low, min(self.limit, low + width) - 1) if is_inside else (value, value)
+            bins[(*span, False)] += count
+        for rank, (value, count) in enumerate(self.bad.most_common()):
+            bins[(value, value, True) if rank < BINS else self._far_span(value)] += count
+        return [(*span, count) for span, count in bins.items()]
 
 
 def is_integer(tensor: Tensor) -> bool:
@@ -18,24 +153,28 @@ def is_integer(tensor: Tensor) -> bool:
 
 
 def notable_values(tensor: Tensor) -> set[int]:
-    """Its ends, and its ends apart from the markers, which would hide a label of 19 behind 255."""
+    """A tensor's markers, and its ends apart from those: 255 would hide a label of 19."""
     low, high = map(int, torch.aminmax(tensor))
     if low not in MARKERS and high not in MARKERS:
         return {low, high}
-    values = distinct_values(tensor, low, high)
+    values = counted_values(tensor, (low, high))[0].tolist()
     plain = [value for value in (*values[:3], *values[-2:]) if value not in MARKERS]
     return {*(marker for marker in MARKERS if marker in values), *plain[:1], *plain[-1:]}
 
 
-def distinct_values(tensor: Tensor, low: int, high: int) -> list[int]:
+def counted_values(tensor: Tensor, ends: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
+    """An integer tensor's distinct values in order, and how often each occurs."""
+    flat = tensor.flatten().long()
+    low, high = ends or (map(int, torch.aminmax(flat)) if len(flat) else (0, 0))
     if high - low > 2**16:
-        return list(tensor.unique().tolist())
-    counts = torch.bincount(tensor.flatten().long() - low)  # many times quicker than sorting
-    return list((counts.nonzero()[:, 0] + low).tolist())
+        return flat.unique(return_counts=True)  # type: ignore[no-any-return]
+    counts = torch.bincount(flat - low)  # many times quicker than sorting
+    present = counts.nonzero()[:, 0]
+    return present + low, counts[present]
 
 
 def field_name(path: Path) -> str:
-    """Such as `batch[1]["labels"]`."""
+    """Spell a field's path, such as `batch[1]["labels"]`."""
     return "batch" + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
 
 

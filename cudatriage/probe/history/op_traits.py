@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_compat
-from ..hooks.ops import Arguments, tensors_in
+from ..tensors import Arguments, tensors_in
 from ..torch_compat import Op
 from .op_log import LoggedOp, Ref, map_refs, refs_in
 

@@ -18,8 +18,7 @@ from torch import Tensor
 from .. import torch_compat
 from ..checks.checker import is_capturing
 from ..hooks.every_op import EveryOpMode
-from ..hooks.ops import map_arguments
-from ..tensors import FINITE, is_dense, severity, worst
+from ..tensors import FINITE, is_dense, map_arguments, severity, worst
 from ..thread_state import state
 from ..torch_compat import Op
 from .batches import Batch

@@ -1,19 +1,35 @@
-"""Publishes each batch that a DataLoader delivers, with the indices that it was made from."""
+"""Publishes each batch that a DataLoader delivers, with the indices that it was made from.
+
+A scan also steers the loaders from here: it cuts their passes short, and slips batches in.
+"""
 
 from __future__ import annotations
 
 import functools
 import sys
 import weakref
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from .. import torch_compat
 from ..context.stack import is_user
-from ..thread_state import state
+from ..replacing import replace_method
+from ..thread_state import in_loader, state
 from .events import Delivery, Epoch, LoadFailure, batch_delivered, batch_failed, pass_ended
 
+
+class Steering(Protocol):
+    def loader_built(self, loader: Any) -> None: ...
+
+    def pass_begun(self, iterator: Any, loader: Any) -> None: ...
+
+    def next_batch(self, iterator: Any, caller: FrameType) -> Any:
+        """Give the job a batch, or raise StopIteration. `load` gives the loader's own next one."""
+
+
+_steering: list[Steering] = []  # at most one
 _epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
 
 
@@ -36,12 +52,16 @@ def hook_loaders() -> None:
         return indices
 
     @functools.wraps(reset)
-    def forgetting_reset(self: Any, *args: Any, **kwargs: Any) -> None:
+    def forgetting_reset(self: Any, loader: Any, first_iter: bool = False) -> None:
         _epochs.pop(self, None)
-        reset(self, *args, **kwargs)
+        reset(self, loader, first_iter)
+        if not first_iter:  # its workers persist, and so does the iterator
+            _begin_pass(self, loader)
 
     @functools.wraps(next_batch)
     def remembering_next(self: Any) -> Any:
+        if _steering and not state.loading:
+            return _steering[0].next_batch(self, sys._getframe(1))
         was_loading, state.loading = state.loading, True
         epoch = _epoch(self)
         try:
@@ -65,6 +85,37 @@ def hook_loaders() -> None:
     torch_compat.LoaderIterator.__next__ = remembering_next
 
 
+def steer_loaders(steering: Steering) -> None:
+    """From now on, tell `steering` of the job's loaders, and let it choose their batches."""
+    _steering[:] = [steering]
+
+    def build(original: Any, loader: Any, *args: Any, **options: Any) -> None:
+        original(loader, *args, **options)
+        if not (state.ours or in_loader()):
+            steering.loader_built(loader)
+
+    def begin(original: Any, iterator: Any, loader: Any) -> None:
+        original(iterator, loader)
+        _begin_pass(iterator, loader)
+
+    replace_method(DataLoader, "__init__", build)
+    replace_method(torch_compat.LoaderIterator, "__init__", begin)
+
+
+def _begin_pass(iterator: Any, loader: Any) -> None:
+    if _steering and not (state.ours or in_loader()):
+        _steering[0].pass_begun(iterator, loader)
+
+
+def load(iterator: Any) -> Any:
+    """The loader's own next batch, for whatever is steering it."""
+    state.loading = True
+    try:
+        return torch_compat.LoaderIterator.__next__(iterator)
+    finally:
+        state.loading = False
+
+
 def _finished_task(iterator: Any, epoch: Epoch) -> Any:
     """The indices of the one task that the loader no longer waits for. Workers run ahead of it."""
     in_flight, waiting = epoch.in_flight, torch_compat.loader_tasks(iterator)[1]
@@ -75,7 +126,7 @@ def _finished_task(iterator: Any, epoch: Epoch) -> Any:
 
 
 def _keep_samples(iterator: Any, epoch: Epoch) -> None:
-    """A stream's samples cannot be fetched again, and only they show how a batch was collated."""
+    """Keep the samples of a stream's latest batch, which cannot be fetched again."""
     fetcher = torch_compat.stream_fetcher(iterator)
     if fetcher is None or not fetcher.auto_collation or fetcher.collate_fn is default_collate:
         return

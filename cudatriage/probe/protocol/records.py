@@ -239,51 +239,36 @@ class Suspect(Finding):
     """A non-finite tensor that broke no rule. It matters if native code then kills the process."""
 
 
-@dataclass(frozen=True)
-class AuditEntry:
-    """Bad elements that share a line and a value."""
-
-    site: Frame | None
-    op: str
-    value: Number | None
-    dataset: str | None = None
-    count: int = 0
-    listed: tuple[tuple[int, str | None], ...] = ()  # samples not listed before, with their files
-    first_seen: tuple[int, ...] = ()  # every sample that had not been found bad before
-
-
 @dataclass
 class AuditIncrement:
-    """What `--keep-going` has met since its last record."""
+    """The bad samples that `--keep-going` or `scan` has met in one loader since its last record.
 
-    groups: list[AuditEntry] = field(default_factory=list)
-    samples: dict[str, list[int]] = field(default_factory=dict)  # by dataset
-    sizes: dict[str, int | None] = field(default_factory=dict)
-    unattributed: int = 0
-    # For each op's argument: the low, high, badness and count of each bin.
-    histograms: dict[str, list[tuple[int, int, bool, int]]] = field(default_factory=dict)
-    stopped: str | None = None
-
-
-@dataclass
-class ScanIncrement:
-    """Where `scan` has got to with one loader. Only `bad` and `histograms` add to the last."""
+    `bad`, `repeats` and `histograms` add to that record, and the other fields replace its own.
+    """
 
     loader: int  # in the order first used
     dataset: str
     name: str | None = None
     size: int | None = None
+    checks: list[FieldCheck] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # what was not checked, or why it stopped
+    bad: list[BadSample] = field(default_factory=list)
+    repeats: list[BadSample] = field(default_factory=list)  # counts for samples that have a row
+    # For each check: the low, high, badness and count of each bin.
+    histograms: dict[str, list[tuple[int, int, bool, int]]] = field(default_factory=dict)
+
+
+@dataclass
+class ScanIncrement(AuditIncrement):
+    """The same, with how far `scan` has got."""
+
     checked: int = 0
     is_share: bool = False  # other ranks check the rest
-    checks: list[FieldCheck] = field(default_factory=list)
     unchecked_fields: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)  # remarks on how it was checked
-    left_out: list[str] = field(default_factory=list)  # each ends "The scan left out ..."
     refuted: list[int] = field(default_factory=list)  # checks of which no row is to be listed
     cleared: list[int] = field(default_factory=list)  # rows, counted over all of `bad`, likewise
     running: bool = True
-    bad: list[BadSample] = field(default_factory=list)
-    histograms: dict[str, list[tuple[int, int, bool, int]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -319,7 +304,6 @@ Record = Union[
     Halt,
     Finding,
     AuditIncrement,
-    ScanIncrement,
     ScanFinding,
 ]
 RECORD_TYPES: dict[str, type[Record]] = {

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import default_collate
 
 from ..checks.checker import broken
@@ -18,7 +16,7 @@ from ..checks.requirement import Requirement
 from ..data.contents import snapshot
 from ..data.fetcher import fetch, fetch_all
 from ..data.sample_reads import source_to_list
-from ..history.field_ranges import MARKERS, field_kind, is_integer, notable_values
+from ..history.field_ranges import MARKERS, ValueCounts, field_kind, is_integer, notable_values
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample, FieldCheck
@@ -26,19 +24,16 @@ from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
 from .recordings import MetCheck
 
-BINS = 32
 LONGEST_ERROR = 300
 MOST_OF_A_KIND = 8  # of a stream's bad samples, kept to be tried on a real step
-Span = tuple[int, int, bool]
 Kind = tuple[int, Any]  # a check, and the sort of value that fails it
 
 
 def kind_of(row: BadSample) -> Kind:
-    """A job may skip the rows that hold -1, and yet die of one that holds 9."""
-    is_special = row.value is None or isinstance(row.value, str) or row.value in MARKERS
-    return row.check or 0, row.value if is_special else "low" if float(
-        row.value or 0
-    ) < 0 else "high"
+    """Sort a bad sample by its value: a job may skip the rows that hold -1, yet die of a 9."""
+    if row.value is None or isinstance(row.value, str) or row.value in MARKERS:
+        return row.check or 0, row.value
+    return row.check or 0, "low" if row.value < 0 else "high"
 
 
 class Example(NamedTuple):
@@ -56,8 +51,7 @@ class BatchVerdict:
     skipped: int = 0  # samples to which some check could not be applied
     notable: dict[Path, set[int]] = field(default_factory=dict)
     widths: dict[Path, int] = field(default_factory=dict)
-    histograms: dict[int, dict[Span, int]] = field(default_factory=dict)
-    valid_ends: dict[int, tuple[int, ...]] = field(default_factory=dict)  # lowest and highest
+    counts: dict[int, ValueCounts] = field(default_factory=dict)  # for each check of an index
     examples: dict[Kind, Example] = field(default_factory=dict)
     suspects: dict[int, Any] = field(default_factory=dict)  # a stream's bad samples, by position
     lengths: list[tuple[int, Any]] = field(default_factory=list)  # of each sample, with its index
@@ -116,10 +110,8 @@ class BatchChecker:
             if need is not None and is_bad:
                 failed[position] = need
             if need is not None and need.limit:
-                verdict.histograms[position], verdict.valid_ends[position] = _histogram(
-                    need, is_bad
-                )
-        verdict.skipped = len(indices) * (None in needs and not failed)
+                verdict.counts[position] = ValueCounts.of(need, may_be_bad=is_bad)
+        verdict.skipped = len(indices) if None in needs and not failed else 0
         if failed:
             self._blame(verdict, samples, indices, failed, is_whole=None not in needs)
         self._check_samples(verdict, samples, indices)
@@ -139,7 +131,7 @@ class BatchChecker:
         return samples + samples[-1:] * (self.batch_size - len(samples))
 
     def requirements(self, samples: list[Any]) -> tuple[Fields, list[Requirement | None]]:
-        """A job may fix its batch size, so a short batch that fails is tried again, filled up."""
+        """Run the recipe on these samples, and if need be again with the batch filled up."""
         fields = self.fields(samples)
         needs = self.recipe.run(fields)
         if None in needs and len(samples) < self.batch_size:
@@ -155,7 +147,7 @@ class BatchChecker:
         failed: dict[int, Requirement],
         is_whole: bool,
     ) -> None:
-        """Each sample is tried alone. What none of them shows is the collate function's doing."""
+        """Try each sample alone. What none of them shows is the collate function's doing."""
         unexplained = dict(failed)
         for index, sample in zip(indices, samples):
             for position, need in self._failures_alone(sample):
@@ -182,7 +174,7 @@ class BatchChecker:
                 self._add(verdict, _row(index, self.sample_check, check.need), [index], [sample])
 
     def _uncollated(self, samples: list[Any], indices: list[int], error: Exception) -> BatchVerdict:
-        """The batch cannot be made, but its samples can still be checked one by one."""
+        """Check the samples one by one, where their batch cannot be made."""
         if len(samples) == 1:
             return BatchVerdict(
                 1, [self._sourced(BadSample(_number(indices[0]), error=described(error)))]
@@ -233,7 +225,7 @@ def _row(index: int | None, position: int, need: Requirement) -> BadSample:
 
 
 def _number(key: Any) -> int | None:
-    """A sampler may give keys of any type."""
+    """A sample's key as a number, if it is one. A sampler may give keys of any type."""
     return operator.index(key) if hasattr(key, "__index__") else None
 
 
@@ -244,20 +236,3 @@ def _length(sample: Any) -> int:
         parts = [sample]
     sized = [p for p in parts if isinstance(p, (list, str)) or int(getattr(p, "ndim", 0)) > 0]
     return sum(map(len, sized))
-
-
-def _histogram(need: Requirement, is_bad: bool) -> tuple[dict[Span, int], tuple[int, ...]]:
-    """And the two ends of the values that are inside the limit."""
-    limit, values = need.limit or 1, need.tensor.flatten().long()
-    width, spans = math.ceil(limit / BINS), {}
-    if is_bad or need.low or need.ignored is not None:
-        inside = values.clamp(0, limit - 1) == values
-        if not inside.all():
-            outside, counts = values[~inside].unique(return_counts=True)
-            for value, count in zip(outside.tolist()[:BINS], counts.tolist()):
-                spans[value, value, need.rejects(value)] = count
-            values = values[inside]
-    for slot, count in enumerate(torch.bincount(values // width).tolist()):
-        if count:
-            spans[slot * width, min(limit, (slot + 1) * width) - 1, False] = count
-    return spans, tuple(map(int, torch.aminmax(values))) if len(values) else ()

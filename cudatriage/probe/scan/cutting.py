@@ -14,8 +14,7 @@ from ..checks.requirement import Requirement
 from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits
-from ..hooks.ops import map_arguments
-from ..tensors import Path, on_host
+from ..tensors import Path, map_arguments, on_host
 from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Output, Size, Step
 
 _TAKES_SIZES = re.compile(

@@ -10,19 +10,19 @@ import heapq
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
 from ..data import fetcher, row_search
 from ..data.sample_reads import id_columns
+from ..history.field_ranges import MARKERS, FieldRange, ValueCounts
 from ..protocol.pinpoint import SampleSource
 from ..protocol.scan_results import BadSample
-from ..tensors import equal
+from ..tensors import Path, equal
 from . import reading
-from .batch_check import BatchChecker, BatchVerdict, Example, Kind, Span, described
+from .batch_check import BatchChecker, BatchVerdict, Example, Kind, described
 from .draws import Draws
-from .extremes import Extremes
 from .recipe import Fields
 
 STREAM_BATCHES, STREAM_SECONDS = 10_000, 20.0  # a stream that outlasts both may have no end
@@ -32,6 +32,47 @@ PROOF_SECONDS = 30.0
 REPEAT_SECONDS, VARYING_SECONDS = 1.0, 10.0
 ENOUGH_DRAWS, MOST_DRAWS = 100, 200  # of each sample; 100 miss a fault of 1 in 20 once in 170
 BATCHES_ASKED_OF_CHANCE = 64
+TRIED_AT_EACH_END = 3
+MOST_BATCHES = 2000  # remembered for one value
+
+
+class Unusual(NamedTuple):
+    """A value, or a width, that the job's real steps have not met in a field."""
+
+    path: Path
+    value: int
+    batches: list[int]  # that hold it
+    is_width: bool = False
+
+
+class Extremes:
+    """Which batches of a pass hold the outermost values of each integer field, and the widest."""
+
+    def __init__(self) -> None:
+        self.values: dict[Path, dict[int, list[int]]] = {}
+        self._widest: dict[Path, tuple[int, int]] = {}
+
+    def add(self, batch: int, verdict: BatchVerdict) -> None:
+        for path, notable in verdict.notable.items():
+            kept = self.values.setdefault(path, {})
+            for value in notable:
+                if len(kept.setdefault(value, [])) < MOST_BATCHES:
+                    kept[value].append(batch)
+            if len(kept) > 2 * TRIED_AT_EACH_END:
+                plain = sorted(kept.keys() - {*MARKERS, 0})
+                for value in plain[TRIED_AT_EACH_END:-TRIED_AT_EACH_END]:
+                    del kept[value]
+        for path, width in verdict.widths.items():
+            self._widest[path] = max(self._widest.get(path, (0, 0)), (width, -batch))
+
+    def beyond(self, path: Path, usual: FieldRange) -> Iterator[Unusual]:
+        """Those outside what the job's real steps have already passed, the furthest first."""
+        kept = self.values.get(path, {})
+        for value in sorted(filter(usual.is_new, kept), key=lambda value: -abs(value)):
+            yield Unusual(path, value, kept[value])
+        width, batch = self._widest.get(path, (0, 0))
+        if width > usual.width:
+            yield Unusual(path, width, [-batch], is_width=True)
 
 
 class DataPass:
@@ -48,7 +89,7 @@ class DataPass:
         self.checked = 0
         self.left_out: list[str] = []  # each has a {} for the loader's name
         self.extremes = Extremes()
-        self.histograms: dict[int, collections.Counter[Span]] = {}
+        self.counts: dict[int, ValueCounts] = collections.defaultdict(ValueCounts)  # by check
         self.examples: dict[Kind, Example] = {}
         self.suspects: dict[int, Any] = {}  # a stream's bad samples, by position
         self.needs_this_process = False
@@ -59,7 +100,7 @@ class DataPass:
         checker.measures_lengths = bool(is_packed) and checker.collate is not default_collate
 
     def run(self, most_batches: int | None, loaded: list[Any], first: Fields | None) -> None:
-        """The job has `loaded` these samples without an error, and began with the batch `first`."""
+        """Check all the data. The job itself has `loaded` some samples, and began with `first`."""
         try:
             if self.draws is None:
                 self._over_stream(most_batches, first)
@@ -73,7 +114,7 @@ class DataPass:
             self.left_out.append(f"some checks on {self._skipped:,} samples of {{}}")
 
     def _loads_in_a_copy(self, keys: list[Any]) -> bool:
-        """A copy has no GPU, no other thread and no open connection, and the data may need one."""
+        """Whether a forked copy, with no GPU, thread or connection, can load these samples."""
 
         def verdicts() -> Iterator[BatchVerdict]:
             checker = dataclasses.replace(self.checker, found=collections.Counter())
@@ -116,7 +157,7 @@ class DataPass:
     def _draw_again(
         self, later: Iterator[tuple[int, BatchVerdict]], batches: int, is_random: bool
     ) -> None:
-        """A random transform may make a bad value only now and then."""
+        """Check further draws, since a random transform may make a bad value only now and then."""
         began, varies, count = time.monotonic(), False, 0
         for count, (first, verdict) in enumerate(later, 1):
             varies |= _values_in(verdict) != first
@@ -133,7 +174,7 @@ class DataPass:
             )
 
     def _pack_the_longest(self) -> None:
-        """Samples that each fit may still overflow a table once a shuffle puts them together."""
+        """Try the longest samples in one batch, as a shuffle may put them together."""
         keys = [key for _, key in self._longest]
         check = functools.partial(self.checker.load_and_check, keys)
         verdict = fetcher.run(check, needs_this_process=self.needs_this_process)
@@ -179,7 +220,7 @@ class DataPass:
         return dataclasses.replace(row, source=source)
 
     def _placed_in_stream(self, verdict: BatchVerdict) -> BatchVerdict:
-        """Its samples are numbered within the batch, and get their positions in the stream."""
+        """Give a batch's samples their positions in the stream."""
         start = self.checked
         if verdict.is_last:
             self.left_out.append(f"all of {{}} after {start:,} samples, where it raised an error")
@@ -193,7 +234,7 @@ class DataPass:
         return verdict
 
     def _add(self, batch: int | None, verdict: BatchVerdict) -> None:
-        """`batch` is None for one that is drawn again."""
+        """Take in a batch's verdict. `batch` is its number, or None if it was drawn again."""
         self.checked += verdict.count
         self._skipped += verdict.skipped
         self.examples = self.examples | verdict.examples | self.examples
@@ -201,16 +242,15 @@ class DataPass:
             self.extremes.add(batch, verdict)
             candidates = [*self._longest, *verdict.lengths]
             self._longest = heapq.nlargest(self.checker.batch_size, candidates, key=lambda c: c[0])
-            for check, spans in verdict.histograms.items():
-                known = self.histograms.setdefault(check, collections.Counter())
-                known.update({s: n for s, n in spans.items() if s in known or len(known) < 200})
+            for check, counts in verdict.counts.items():
+                self.counts[check].update(counts)
         self._on_verdict(self, verdict)
 
 
 def _values_in(verdict: BatchVerdict) -> int:
-    """The same for two draws that differ only in the order of their values, as after a flip."""
-    counts = (frozenset(spans.items()) for spans in verdict.histograms.values())
-    return hash((*counts, *verdict.valid_ends.values()))
+    """Hash a batch's checked values in a way that ignores their order, which a flip changes."""
+    tables = (table for c in verdict.counts.values() for table in (c.good, c.bad, c.binned))
+    return hash(tuple(frozenset(table.items()) for table in tables))
 
 
 def _alike(ours: Fields, theirs: Fields) -> bool:

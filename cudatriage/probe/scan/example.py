@@ -12,13 +12,12 @@ from ..data.held import LoaderParts
 from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
 from ..history.batches import Batch, Field, as_numbers
-from ..history.field_ranges import field_kind
+from ..history.field_ranges import ValueCounts
 from ..history.tracer import Tracer
 from ..hooks.events import Epoch
 from ..libraries.adapters import ask
 from ..protocol.records import Finding, Measurements
-from .batch_check import BatchChecker, Example, Span
-from .extremes import Extremes
+from .batch_check import BatchChecker, Example
 
 
 def investigate_example(
@@ -67,19 +66,11 @@ def _traced(
     return history, checker.recipe.run(fields, tracer.run)[position]
 
 
-def with_totals(
-    finding: Finding,
-    extremes: Extremes,
-    check: int,
-    spans: dict[Span, int],
-    counts: tuple[int, int, int],
-) -> Finding:
+def with_totals(finding: Finding, counted: ValueCounts, counts: tuple[int, int, int]) -> Finding:
     """Adds what the whole pass showed. `counts` are the samples checked, in all, and bad."""
     facts: Measurements = dataclasses.replace(finding.facts)
-    values = extremes.values.get(field_kind(facts.field), {}).keys() - {facts.ignored}
-    valid = extremes.valid.get(check, set())
-    if facts.arrived_value != finding.pinpoint.value or not values:
-        values = valid | {value for value, _, is_bad in spans if is_bad}
+    valid = counted.good.keys() - {facts.ignored}
+    values = valid | counted.bad.keys()
     if not values or finding.pinpoint.limit is None:
         return finding
     facts.surveyed, facts.dataset_size, facts.bad_samples = counts

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..checks.requirement import Requirement
-from ..history.field_ranges import field_kind, field_name, is_integer, notable_values
+from ..history.field_ranges import FieldRange, field_kind, field_name, is_integer
 from ..protocol.scan_results import FieldCheck
 from ..tensors import Path, equal
-from .extremes import Extremes, Unusual
+from .data_pass import Extremes, Unusual
 from .learning import Learned
 from .recordings import MetCheck, Recording
 
@@ -59,7 +59,7 @@ class Coverage:
                 self._through_python[check.op] = check.need.family in _TAKE_DATA
 
     def note_unreplayed(self, path: Path, op: str, need: Requirement) -> None:
-        """A field's own values have reached a check by a way that cannot be replayed."""
+        """Note that a field's own values have reached a check by a way that cannot be replayed."""
         self._unreplayed.setdefault((field_kind(path), op), set()).add(_Range.of(need))
 
     @property
@@ -71,7 +71,7 @@ class Coverage:
         return {path for path, is_integer in self._fields.items() if is_integer} - self._read
 
     def left_out(self) -> Iterator[str]:
-        """Each has a {} for the loader's name."""
+        """Name each check that no replay covers. Each text has a {} for the loader's name."""
         for (path, op), ranges in self._unreplayed.items():
             tested = self._ranges.get(path, set())
             if not all(any(each.lies_within(needed) for each in tested) for needed in ranges):
@@ -107,9 +107,9 @@ def unusual_values(
     measured = {field_kind(path) for each in checks for path in each.fields} - lost
     passed = [each for each in recordings if not each.failed]
     for kind in extremes.values.keys() - followed:
-        tensors = [t for r in passed for p, t in r.copies.items() if field_kind(p) == kind]
-        tensors = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
-        usual = set[int]().union(*map(notable_values, tensors))
-        width = max((tensor.size(-1) for tensor in tensors if tensor.dim() > 1), default=0)
-        unusual = extremes.beyond(kind, usual, width)
+        usual = FieldRange()
+        for path, tensor in (item for each in passed for item in each.copies.items()):
+            if field_kind(path) == kind and is_integer(tensor) and tensor.numel():
+                usual.add(tensor)
+        unusual = extremes.beyond(kind, usual)
         yield from (each for each in unusual if not (each.is_width and kind in measured))

@@ -84,7 +84,7 @@ class LoaderScan:
         self.parts = LoaderParts(loader.dataset, None)
 
     def let_go(self) -> None:
-        """Of the job's loader and variables, once nothing more is to be done with them."""
+        """Let go of the job's loader and variables, once nothing more is to be done with them."""
         self._held = None
         for site in self.sites.values():
             site.objects = JobObjects(modules=site.objects.modules)
@@ -94,12 +94,12 @@ class LoaderScan:
 
     @property
     def loader(self) -> Any:
-        """None once the job has dropped it."""
+        """The job's loader, or None once the job has dropped it."""
         return self._loader()
 
     @property
     def new_steps(self) -> int:
-        """How many have shown something that no pass has checked yet."""
+        """How many steps have shown something that no pass has checked yet."""
         return len(self._unexplained)
 
     def note_unreplayed(self, path: Path, op: str, need: Requirement) -> None:
@@ -142,7 +142,7 @@ class LoaderScan:
     def scan(
         self, most_batches: int | None, job: JobObjects, like: LoaderScan | None = None
     ) -> None:
-        """`like` lends its recipe to a loader that the job has not used."""
+        """Make a pass over all the data. `like` lends its recipe to a loader not yet used."""
         self.shown, self._unexplained = like.shown if like else self._unexplained, []
         learned, loader = learn(self.shown), self.loader
         self.learned.append(learned)
@@ -217,13 +217,14 @@ class LoaderScan:
         return take
 
     def _has_positions(self, done: DataPass) -> bool:
-        """Several workers each read a stream of their own, and some streams do not start again."""
+        """Whether samples have numbers. A stream's need one worker, and the same start again."""
         return self.draws is not None or (
             self.loader.num_workers < 2 and not done.started_elsewhere
         )
 
     def add_rows(self, rows: list[BadSample]) -> None:
-        self.status.bad += rows if self.is_listed else []
+        if self.is_listed:
+            self.status.bad += rows
         self._row_count += len(rows)
 
     def _finish_pass(self, done: DataPass, loader: Any, numbers: list[int]) -> None:
@@ -235,10 +236,7 @@ class LoaderScan:
             self._left_out.append(
                 "the stream of {} as the job reads it, which changes as it is read"
             )
-        self.status.histograms = {
-            str(numbers[check]): [(*span, count) for span, count in spans.items()]
-            for check, spans in done.histograms.items()
-        }
+        self.status.histograms = {str(numbers[n]): c.histogram() for n, c in done.counts.items()}
         self.report()
 
     def _explain(
@@ -255,8 +253,7 @@ class LoaderScan:
                 )
             if work is not None:
                 totals = done.checked, self.status.size or 0, counts[check]
-                spans = done.histograms.get(check, collections.Counter())
-                finding = with_totals(work.finding(), done.extremes, check, spans, totals)
+                finding = with_totals(work.finding(), done.counts[check], totals)
                 self._emit(ScanFinding(self.status.loader, numbers[check], finding))
 
     def report(self) -> None:
@@ -268,7 +265,7 @@ class LoaderScan:
         self.status = dataclasses.replace(status, bad=[], histograms={})
 
     def _gaps(self) -> list[str]:
-        """A batch that the job was really given has been checked by its own step."""
+        """Name what was left out. A batch that the job was given was checked by its own step."""
         if self.status.running and not self._left_out:
             return ["the rest of {}, as the scan was stopped"]
         if not self.was_cut and not self.status.checked:
@@ -278,11 +275,11 @@ class LoaderScan:
         return [*self._left_out, *(self.coverage.left_out() if self.was_cut else ())]
 
     def leave_out(self, text: str) -> None:
-        """`text` has a {} for the loader's name."""
+        """Note something that was not checked. `text` has a {} for the loader's name."""
         self._left_out.append(text)
 
     def judge_trials(self) -> None:
-        """Once the job has had its chance to fail on them."""
+        """Clear the rows whose trials passed, once the job has had its chance to fail on them."""
 
         def reached_later(recording: Recording, place: Any) -> bool:
             return any(

@@ -30,6 +30,9 @@ class ProgressBar:
             left = datetime.timedelta(seconds=round((now - self._began) * (1 - share) / share))
             text = f"[{'#' * int(share * WIDTH):{WIDTH}}] {share:.0%}, {bad:,} bad, {left} left"
         line = f"cudatriage: {self._name}: {text}"
-        line = f"\r{line}\x1b[K" + "\n" * is_last if self._is_terminal else f"{line}\n"
+        if self._is_terminal:
+            line = f"\r{line}\x1b[K"
+        if is_last or not self._is_terminal:
+            line += "\n"
         with contextlib.suppress(OSError):
             os.write(STANDARD_ERROR, line.encode(errors="replace"))

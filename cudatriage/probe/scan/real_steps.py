@@ -7,28 +7,25 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from .. import torch_compat
 from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..context.stack import job_stack
 from ..data import datasets, fetcher
 from ..data.sample_reads import source_to_list
-from ..explain.investigation import investigate
+from ..explain.investigation import Investigation, investigate
 from ..explain.lookup import JobHistory
 from ..history.field_ranges import field_name
 from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
-from ..sessions.policies import RaisePolicy
+from ..sessions.policies import ReplacePolicy
 from ..tensors import first_true, number
 from .recordings import BatchFollower, Recording
 
 MOST_FINDINGS = 6
 
 
-class RealStepPolicy:
+class RealStepPolicy(ReplacePolicy):
     def __init__(
         self,
         follower: BatchFollower,
@@ -38,21 +35,15 @@ class RealStepPolicy:
     ) -> None:
         self._follower, self._history, self._emit, self._note = follower, history, emit, note
         self._places: set[Any] = set()
-        self._give_up = RaisePolicy(lambda violation: investigate(violation, history, note, None))
 
     def investigates(self, requirement: Requirement) -> bool:
         return len(self._places) < MOST_FINDINGS
 
-    def handle(self, violation: Violation) -> Tensor:
-        need = violation.requirement
-        # In backward the forward op's bad index comes round again.
-        if torch_compat.backward_pass_id() == -1:
-            self._record(violation)
-        if need.stand_in is None:
-            self._give_up.handle(violation)
-        return need.tensor.masked_fill(need.bad, need.stand_in)
+    def investigate_last(self, violation: Violation) -> Investigation:
+        self.note_violation(violation)
+        return investigate(violation, self._history, self._note, None)
 
-    def _record(self, violation: Violation) -> None:
+    def note_violation(self, violation: Violation) -> None:
         need, site = violation.requirement, violation.site
         lineage = self._follower.lineage(need.tensor)
         recording = lineage.batch or self._follower.batch_in_use(job_stack())

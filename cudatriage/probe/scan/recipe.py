@@ -28,8 +28,7 @@ from torch import Tensor
 from ..checks.requirement import Requirement
 from ..history.op_log import OpSite
 from ..history.op_traits import as_call, outputs_of
-from ..hooks.ops import map_arguments
-from ..tensors import Path
+from ..tensors import Path, map_arguments
 from ..torch_compat import Op
 
 # Which sizes follow the batch. A slice's end may be a fixed truncation, so it is the least sure.

@@ -26,8 +26,7 @@ from ..history.trace_window import TraceWindow
 from ..history.tracer import Tracer
 from ..hooks.events import Epoch
 from ..hooks.every_op import EverySliceMode
-from ..hooks.ops import tensors_in
-from ..tensors import Path, is_dense, leaves, on_host
+from ..tensors import Path, is_dense, leaves, on_host, tensors_in
 from ..torch_compat import Op
 from .cutting import Cutter, is_replayable
 from .recipe import Argument, Fields, finite

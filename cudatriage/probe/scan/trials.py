@@ -19,8 +19,7 @@ from ..history.field_ranges import field_kind
 from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
 from .batch_check import MOST_OF_A_KIND, Kind, kind_of
-from .data_pass import MOST_DRAWS, DataPass
-from .extremes import Unusual
+from .data_pass import MOST_DRAWS, DataPass, Unusual
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
 

@@ -1,8 +1,4 @@
-"""The counts behind `--keep-going`: which samples were bad, at which line and with which value.
-
-Records are increments, so nothing here grows with the number of violations, apart from one
-bit for each sample of the dataset.
-"""
+"""The policy of `--keep-going`: lists the bad samples that the job's own steps meet."""
 
 from __future__ import annotations
 
@@ -13,6 +9,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from typing import Optional
 
 import torch
 from torch import Tensor
@@ -23,49 +20,87 @@ from ..checks.violation import Call, Violation
 from ..data import datasets
 from ..data.sample_reads import sample_file
 from ..explain.attribution import NOBODY, SampleAttribution
+from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
 from ..explain.matching import Sample
 from ..history.batches import REMEMBERED_BATCHES
+from ..history.field_ranges import ValueCounts
 from ..history.training import gradients_of
-from ..protocol.records import AuditEntry, AuditIncrement
+from ..protocol.pinpoint import Number, SampleSource
+from ..protocol.records import AuditIncrement
+from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import NAN, is_dense, number, on_host, worst
 from ..thread_state import run_apart
+from .policies import RecordPolicy, ReplacePolicy
 
 MOST_GROUPS = 200
 MOST_HISTOGRAMS = 32
-MOST_BINS = 256
 LISTED_PER_GROUP = 50
 FLUSH_SECONDS = 2.0
 PROMPT_FLUSHES = 200  # new samples are written at once, until they turn out to be a flood
 
 
-class _Seen:
-    """The bad samples of one dataset."""
+class _Listing:
+    """The rows of one dataset, or of the elements that belong to no known sample."""
 
-    def __init__(self) -> None:
-        self._bits = bytearray()
+    def __init__(self, record: AuditIncrement) -> None:
+        self.record = record  # with the rows that are yet to be written
+        self._seen: set[tuple[int, int]] = set()  # each check, with a sample that has a row for it
+        self._groups: dict[tuple[int, Number | None], set[int]] = {}  # the first samples of each
+        self._counted = collections.Counter[tuple[int, Optional[Number]]]()  # with no new row
 
-    def add(self, index: int) -> bool:
-        byte, bit = divmod(index, 8)
-        self._bits.extend(bytes(max(0, byte + 1 - len(self._bits))))
-        is_new = not self._bits[byte] >> bit & 1
-        self._bits[byte] |= 1 << bit
-        return is_new
+    def add(
+        self,
+        check: FieldCheck,
+        value: Number | None,
+        count: int,
+        sample: Sample | None,
+        family: str,
+    ) -> None:
+        """Give a sample a row for each check, and for each value while that has few samples."""
+        if check not in self.record.checks:
+            self.record.checks.append(check)
+        position = self.record.checks.index(check)
+        if (position, value) not in self._groups and len(self._groups) >= MOST_GROUPS:
+            value = None
+        first = self._groups.setdefault((position, value), set())
+        has_room = len(first) < LISTED_PER_GROUP
+        if (
+            not sample
+            or sample.index in first
+            or (not has_room and (position, sample.index) in self._seen)
+        ):
+            self._counted[position, value] += count
+            return
+        self._seen.add((position, sample.index))
+        source = None
+        if has_room:  # finding its file takes a forked copy of the job
+            first.add(sample.index)
+            path = sample_file(sample.batch, sample.index, family)
+            source = SampleSource((path,)) if path else None
+        self.record.bad.append(BadSample(sample.index, position, value, count, source=source))
+
+    def take_record(self) -> AuditIncrement:
+        record = self.record
+        self.record = dataclasses.replace(record, bad=[], repeats=[], histograms={})
+        rows = record.repeats if record.name else record.bad
+        rows += (BadSample(None, *key, count) for key, count in self._counted.items())
+        self._counted.clear()
+        return record
 
 
-class Auditor:
+class Auditor(ReplacePolicy):
     def __init__(
         self,
         history: JobHistory,
+        recording: RecordPolicy,
         emit: Callable[[AuditIncrement], None],
         note: Callable[[str], None],
     ) -> None:
-        self._history, self._emit, self._note = history, emit, note
-        self._listed: dict[AuditEntry, set[int]] = {}  # the samples listed for each group
-        self._new_entries: dict[AuditEntry, AuditEntry] = {}
-        self._seen: dict[str, _Seen] = collections.defaultdict(_Seen)
-        self._histograms: dict[str, collections.Counter[tuple[int, int, bool]]] = {}
-        self._new = AuditIncrement()
+        self._history, self._recording, self._emit, self._note = history, recording, emit, note
+        self._unowned = _Listing(AuditIncrement(0, ""))
+        self._listings: dict[str, _Listing] = {}
+        self._counts: dict[str, ValueCounts] = {}  # since the last record
         self._flushes = 0
         self._flushed_at = time.monotonic()
         self._spoiled_step = False
@@ -73,34 +108,37 @@ class Auditor:
         self._batch_marks: collections.deque[int] = collections.deque(maxlen=REMEMBERED_BATCHES)
         atexit.register(self.flush)
 
+    def investigates(self, requirement: Requirement) -> bool:
+        return self._recording.investigates(requirement) or bool(self.obstacle(requirement))
+
     def obstacle(self, requirement: Requirement) -> str | None:
-        """Why going on would mean nothing, if it would."""
         if self._history.training.non_finite_since is not None:
             return "the weights are no longer finite"
-        if requirement.stand_in is None:
-            return "no harmless value can stand in for this one"
         tensor = requirement.tensor
         if tensor.numel() > 1 and worst(tensor) == NAN and bool(tensor.isnan().all()):
             return "every element is NaN, so the model is at fault and no one sample is"
-        return None
+        return super().obstacle(requirement)
+
+    def investigate_last(self, violation: Violation) -> Investigation:
+        self._unowned.record.left_out = [self.obstacle(violation.requirement) or ""]
+        self.flush()
+        return self._recording.record(violation, fatal=True)
+
+    def note_violation(self, violation: Violation) -> None:
+        self._recording.handle(violation)
+        run_apart(functools.partial(self._record, violation), "audit a violation", self._note)
+        self._spoiled_step |= violation.requirement.tensor.is_floating_point()
 
     def count(self, checked: tuple[Call, list[Requirement]]) -> None:
         """Add the indices of a checked call, good and bad, to that op's histogram."""
         call, requirements = checked
-        for need in requirements:
-            key = _histogram_key(call, need)
-            room = key in self._histograms or len(self._histograms) < MOST_HISTOGRAMS
-            if need.limit and room and not _in_backward():
-                _add_to(self._histograms.setdefault(key, collections.Counter()), need)
-
-    def add(self, violation: Violation) -> None:
-        # In backward the forward op's bad index comes round again.
-        if not _in_backward():
-            run_apart(functools.partial(self._record, violation), "audit a violation", self._note)
-            self._spoiled_step |= violation.requirement.tensor.is_floating_point()
+        for need in requirements if torch_compat.backward_pass_id() == -1 else ():
+            key = f"{call.name.strip('_')} {need.argument} {need.limit}"
+            if need.limit and (key in self._counts or len(self._counts) < MOST_HISTOGRAMS):
+                self._counts.setdefault(key, ValueCounts()).update(ValueCounts.of(need))
 
     def protect(self, weights: list[Tensor]) -> None:
-        """A sample's NaN was replaced at the loss, but its gradient would still be NaN."""
+        """Clear the NaN that a sample leaves in the gradients, though the loss got a stand-in."""
         for gradient in filter(is_dense, gradients_of(weights) if self._spoiled_step else ()):
             gradient.detach().nan_to_num_(0, 0, 0)
 
@@ -114,16 +152,12 @@ class Auditor:
         self._forget_old_ops(self._batch_marks)
 
     def _forget_old_ops(self, marks: collections.deque[int]) -> None:
-        """Only the way from a batch to its own loss matters here."""
+        """Drop the ops before the oldest mark. Only the way from a batch to its loss matters."""
         log = self._history.log
         if log is not None:
             if len(marks) == marks.maxlen:
                 log.forget(until=marks[0])
             marks.append(log.serial)
-
-    def stop(self, reason: str | None) -> None:
-        self._new.stopped = reason
-        self.flush()
 
     def _record(self, violation: Violation) -> None:
         need = violation.requirement
@@ -134,12 +168,17 @@ class Auditor:
         varied = values.is_floating_point() and len(values[values.isfinite()].unique()) > 4
         spelled = (str(v) if not (varied and math.isfinite(v)) else "" for v in values.tolist())
         kind = float if values.is_floating_point() else int
+        check = FieldCheck((), violation.call.name, violation.site.user_frame)
         for (owner, text), count in collections.Counter(zip(owners[bad].tolist(), spelled)).items():
-            value = number(kind(text)) if text else None
-            group = AuditEntry(violation.site.user_frame, violation.call.name, value)
-            self._add(group, samples[owner] if owner >= 0 else None, count, need)
-        is_urgent = self._new.samples and self._flushes < PROMPT_FLUSHES
+            sample, value = (
+                samples[owner] if owner >= 0 else None,
+                number(kind(text)) if text else None,
+            )
+            self._listing_of(sample).add(check, value, count, sample, need.family)
+        has_news = any(each.record.bad for each in self._listings.values())
+        is_urgent = has_news and self._flushes < PROMPT_FLUSHES
         if is_urgent or time.monotonic() - self._flushed_at > FLUSH_SECONDS:
+            self._flushes += 1
             self.flush()
 
     def _owners(self, need: Requirement) -> tuple[Tensor, list[Sample]]:
@@ -151,66 +190,23 @@ class Auditor:
         owners = SampleAttribution()
         return owners.of(ref), owners.samples
 
-    def _add(self, group: AuditEntry, sample: Sample | None, count: int, need: Requirement) -> None:
-        name, is_new = self._add_sample(sample) if sample else (None, False)
-        group = dataclasses.replace(group, dataset=name)
-        if group not in self._listed and len(self._listed) >= MOST_GROUPS:
-            group = dataclasses.replace(group, value=None)
-        listed, entry = self._listed.setdefault(group, set()), self._new_entries.get(group, group)
-        entry = dataclasses.replace(entry, count=entry.count + count)
-        if sample is not None and is_new:
-            entry = dataclasses.replace(entry, first_seen=(*entry.first_seen, sample.index))
+    def _listing_of(self, sample: Sample | None) -> _Listing:
+        """Find a sample's dataset by its class and size, which every rank agrees on."""
         if sample is None:
-            self._new.unattributed += count
-        elif sample.index not in listed and len(listed) < LISTED_PER_GROUP:
-            listed.add(sample.index)
-            path = sample_file(sample.batch, sample.index, need.family)
-            entry = dataclasses.replace(entry, listed=(*entry.listed, (sample.index, path)))
-        self._new_entries[group] = entry
-
-    def _add_sample(self, sample: Sample) -> tuple[str, bool]:
-        """Gives its dataset's class and size, which every rank agrees on, and whether it is new."""
-        size = datasets.size_of(sample.batch.dataset)
-        name = f"{sample.batch.parts.kind.__name__} of {size}"
-        self._new.sizes[name] = size
-        is_new = sample.index >= 0 and self._seen[name].add(sample.index)
-        if is_new:
-            self._new.samples.setdefault(name, []).append(sample.index)
-        return name, is_new
+            return self._unowned
+        size, kind = datasets.size_of(sample.batch.dataset), sample.batch.parts.kind.__name__
+        name = f"{kind} of {size}"
+        if name not in self._listings:
+            self._listings[name] = _Listing(AuditIncrement(len(self._listings), kind, name, size))
+        return self._listings[name]
 
     def flush(self) -> None:
-        new, self._new, self._flushed_at = self._new, AuditIncrement(), time.monotonic()
-        new.groups, self._new_entries = list(self._new_entries.values()), {}
-        new.histograms = {
-            key: [(*span, count) for span, count in bins.items() if count]
-            for key, bins in self._histograms.items()
-            if any(bins.values())
-        }
-        for bins in self._histograms.values():
-            bins.subtract(bins)  # the spans stay, so that their number stays capped
-        if new.groups or new.stopped or new.histograms:
-            self._flushes += 1
-            self._emit(new)
-
-
-def _in_backward() -> bool:
-    return bool(torch_compat.backward_pass_id() != -1)
-
-
-def _histogram_key(call: Call, need: Requirement) -> str:
-    return f"{call.name.strip('_')} {need.argument} {need.limit}"
-
-
-def _add_to(bins: collections.Counter[tuple[int, int, bool]], need: Requirement) -> None:
-    assert need.limit is not None
-    width = math.ceil(need.limit / MOST_BINS)
-    values, counts = need.tensor.unique(return_counts=True)
-    for value, count in zip(values.tolist(), counts.tolist()):
-        bad = need.rejects(value)
-        start = value - value % width
-        span = (start, min(start + width, need.limit) - 1, False)
-        if not 0 <= value < need.limit:
-            span = (value, value, bad)
-        if bad and span not in bins and len(bins) >= 2 * MOST_BINS:
-            span = (need.limit, 2**63 - 1, True) if value > 0 else (-(2**63), -1, True)
-        bins[span] += count
+        """Write down what has been met since the last call."""
+        counted, self._counts = self._counts, {key: ValueCounts() for key in self._counts}
+        histograms = {key: bins for key, each in counted.items() if (bins := each.histogram())}
+        self._unowned.record.histograms = histograms
+        self._flushed_at = time.monotonic()
+        for listing in (*self._listings.values(), self._unowned):
+            record = listing.take_record()
+            if record.bad or record.repeats or record.histograms or record.left_out:
+                self._emit(record)

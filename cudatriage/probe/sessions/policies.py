@@ -1,7 +1,7 @@
 """The three things that can be done about a violation: raise, record or replace.
 
-`guard()` raises. `run` records and then raises. `run --keep-going` records the first and replaces
-all that it can.
+`guard()` raises. `run` records and then raises. `run --keep-going` and `scan` note each bad
+element, and replace all that they can.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import NoReturn
 
 from torch import Tensor
 
+from .. import torch_compat
 from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..device_assert import DeviceAssertError, IndexDeviceAssertError
 from ..explain.investigation import Investigation
 from ..protocol.records import Finding, SurveyedFinding, to_json
-from .audit import Auditor
 
 _RAISE_INDEX_ERROR = ("class-target", "index-select", "tensor-index")
 
@@ -67,7 +67,7 @@ class RecordPolicy:
             self.record(violation)
 
     def record(self, violation: Violation, fatal: bool = False) -> Investigation:
-        """A `fatal` one ends an audit, and so is written even if it is not the first."""
+        """Investigate, and write the finding if it is the first or is `fatal` to an audit."""
         is_first, self.investigates_next = self.investigates_next, False
         work = self._investigate(violation, self._capsules if is_first else None)
         work.facts.fatal = fatal
@@ -78,7 +78,7 @@ class RecordPolicy:
         return work
 
     def write_in_stages(self, work: Investigation) -> None:
-        """The finding is written first, so that nothing in the job's data code can cost it."""
+        """Write the finding, and again once the job's data code, which may hang, has been run."""
         self.investigates_next = False
         self._write(dataclasses.replace(work.finding(), unfinished=True))
         work.find_source()
@@ -88,23 +88,25 @@ class RecordPolicy:
 
 
 class ReplacePolicy:
-    """Counts the bad elements and puts harmless ones in their place, while that means anything."""
+    """Notes the bad elements and puts harmless ones in their place, while that means anything."""
 
-    def __init__(self, auditor: Auditor, recording: RecordPolicy) -> None:
-        self._auditor, self._recording = auditor, recording
-        self._give_up = RaisePolicy(lambda violation: recording.record(violation, fatal=True))
+    def note_violation(self, violation: Violation) -> None:
+        raise NotImplementedError
 
-    def investigates(self, requirement: Requirement) -> bool:
-        return self._recording.investigates(requirement) or bool(
-            self._auditor.obstacle(requirement)
-        )
+    def investigate_last(self, violation: Violation) -> Investigation:
+        """Look into a violation past which the job cannot go on."""
+        raise NotImplementedError
+
+    def obstacle(self, requirement: Requirement) -> str | None:
+        """Why going on would mean nothing, if it would."""
+        has_stand_in = requirement.stand_in is not None
+        return None if has_stand_in else "no harmless value can stand in for this one"
 
     def handle(self, violation: Violation) -> Tensor:
         need = violation.requirement
-        obstacle = self._auditor.obstacle(need)
-        if obstacle is not None or need.stand_in is None:
-            self._auditor.stop(obstacle)
-            self._give_up.handle(violation)
-        self._recording.handle(violation)
-        self._auditor.add(violation)
+        if self.obstacle(need) or need.stand_in is None:
+            RaisePolicy(self.investigate_last).handle(violation)
+        # In backward the forward op's bad index comes round again.
+        if torch_compat.backward_pass_id() == -1:
+            self.note_violation(violation)
         return need.tensor.masked_fill(need.bad, need.stand_in)

@@ -23,7 +23,6 @@ from ..protocol.records import Suspect
 from ..tensors import NAN, non_finite, worst
 from .audit import Auditor
 from .findings import FindingWriter, may_be_handled
-from .policies import ReplacePolicy
 from .session import JobProcess, Session, Update
 
 MOST_SUSPECTS = 300
@@ -39,16 +38,15 @@ class RunSession(Session):
         self._trace_from = 0 if settings.keep_going else settings.trace_from
         self.tracing = "thorough" if self._trace_from is None and settings.first_trace else "off"
         self.may_compile = settings.keep_compile
-        self.auditor = (
-            Auditor(self._history, process.emit, self.note) if settings.keep_going else None
-        )
+        self.auditor: Auditor | None = None
+        if settings.keep_going:
+            self.auditor = Auditor(self._history, self._findings.recording, process.emit, self.note)
 
     def start(self) -> None:
         hook_opens()
         events.file_opened.subscribe(note_opened)
         if self.auditor is not None:
             fetcher.process.is_expendable, self._findings.recording.surveys = True, False
-            self._replace = ReplacePolicy(self.auditor, self._findings.recording)
             call_checked.subscribe(self.auditor.count)
             for check in BACKWARD_CHECKS:
                 installation.add_check(check)
@@ -58,7 +56,7 @@ class RunSession(Session):
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         if self.auditor is None:
             return self._findings.policy_for(call, stack)
-        return None if may_be_handled(call, stack, self.process) else self._replace
+        return None if may_be_handled(call, stack, self.process) else self.auditor
 
     def explain(self, error: BaseException) -> None:
         self._findings.explain(error)

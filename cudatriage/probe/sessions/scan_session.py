@@ -12,14 +12,14 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from .. import torch_compat
 from ..checks.checker import Policy, call_checked, is_capturing
@@ -33,7 +33,7 @@ from ..data.datasets import loader_name, size_of
 from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
-from ..hooks import events
+from ..hooks import events, loaders
 from ..hooks.every_op import without_slice_mode
 from ..hooks.file_reads import hook_opens
 from ..installation import installation
@@ -50,7 +50,7 @@ from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, TokenUse
 from ..scan.trials import Trial
-from ..thread_state import in_loader, state
+from ..thread_state import state
 from .findings import may_be_handled
 from .session import JobProcess, Session, Update
 
@@ -107,11 +107,11 @@ class ScanSession(Session):
         events.file_opened.subscribe(note_opened)
         events.batch_delivered.subscribe(self._note_loaded)
         call_checked.subscribe(self._checked)
-        self._hook_loaders()
+        loaders.steer_loaders(self)
         atexit.register(self._scan_what_is_left)
 
     def explain(self, error: BaseException) -> None:
-        """An error has ended the job."""
+        """Scan what is left, now that an error has ended the job."""
         self._is_over |= isinstance(error, KeyboardInterrupt)
         stack = failed_stack(error)
         recording = None if self._is_over else self._follower.batch_in_use(stack)
@@ -127,41 +127,12 @@ class ScanSession(Session):
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         return None if may_be_handled(call, stack, self.process) else self._policy
 
-    def _hook_loaders(self) -> None:
-        iterator = torch_compat.LoaderIterator
-        build, begin, next_batch = DataLoader.__init__, iterator.__init__, iterator.__next__
-        reset = getattr(*torch_compat.RESET_LOADER)
+    def loader_built(self, loader: Any) -> None:
+        self._built = [*self._built[1 - MOST_BUILT :], loader]
+        self._late_code.note_loader_built(job_stack())
 
-        @functools.wraps(build)
-        def noting_build(loader: Any, *args: Any, **kwargs: Any) -> None:
-            build(loader, *args, **kwargs)
-            if not (state.ours or in_loader()):
-                self._built = [*self._built[1 - MOST_BUILT :], loader]
-                self._late_code.note_loader_built(job_stack())
-
-        @functools.wraps(begin)
-        def noting_begin(batches: Any, loader: Any) -> None:
-            begin(batches, loader)
-            self._begin(batches, loader)
-
-        @functools.wraps(reset)
-        def noting_reset(batches: Any, loader: Any, first_iter: bool = False) -> None:
-            reset(batches, loader, first_iter)
-            if not first_iter:  # its workers persist
-                self._begin(batches, loader)
-
-        @functools.wraps(next_batch)
-        def steering_next(batches: Any) -> Any:
-            if batches not in self._passes or state.loading:
-                return next_batch(batches)
-            return self._next(batches, next_batch, sys._getframe(1))
-
-        DataLoader.__init__ = noting_build  # type: ignore[method-assign, assignment]
-        iterator.__init__, iterator.__next__ = noting_begin, steering_next
-        setattr(*torch_compat.RESET_LOADER, noting_reset)
-
-    def _begin(self, batches: Any, loader: Any) -> None:
-        if state.ours or in_loader() or self._is_over:
+    def pass_begun(self, batches: Any, loader: Any) -> None:
+        if self._is_over:
             return
         if batches in self._passes:
             self._passes.pop(batches).is_over = True
@@ -174,7 +145,7 @@ class ScanSession(Session):
             self._built = [each for each in self._built if not _is_twin(each, loader)]
 
     def _scan_of(self, loader: Any) -> LoaderScan:
-        """A known scan serves where the data, its collating and the samples drawn are the same."""
+        """Start a loader's scan, or reuse one with the same data, collating and draws."""
         digest = data_state.digest(loader, self._note_copied)
         draws = None if isinstance(loader.dataset, IterableDataset) else draws_of(loader)
         alike = [each for each in self._scans if each.parts.dataset is loader.dataset]
@@ -204,8 +175,11 @@ class ScanSession(Session):
         for scan, path in self._follower.lineage(tensor).carried if is_integer(tensor) else ():
             scan.coverage.copied.add(field_kind(path))
 
-    def _next(self, batches: Any, next_batch: Callable[[Any], Any], caller: FrameType) -> Any:
-        this = self._passes[batches]
+    def next_batch(self, batches: Any, caller: FrameType) -> Any:
+        """Give the job a trial's batch or the loader's own, or end the pass early."""
+        this = self._passes.get(batches)
+        if this is None:
+            return loaders.load(batches)
         scan = this.scan
         for recording in this.recordings if is_user(caller) and not _calls_next(caller) else ():
             recording.is_done_with = not caller.f_code.co_flags & inspect.CO_GENERATOR
@@ -229,7 +203,7 @@ class ScanSession(Session):
             self._end(this)
             raise StopIteration
         try:
-            data = _first_that_loads(functools.partial(next_batch, batches), scan)
+            data = _first_that_loads(batches, scan)
         except StopIteration:
             self._end(this)
             raise
@@ -245,7 +219,7 @@ class ScanSession(Session):
         return recording
 
     def _has_had_enough(self, this: _Pass, is_alone: bool) -> bool:
-        """Every rank gives the same answer, whatever its own data has shown."""
+        """Whether a pass can be cut. Every rank gives the same answer, whatever its data."""
         used = sum(each.is_used for each in this.recordings)
         if this.given >= MOST_UNUSED_BATCHES and not used:
             return True
@@ -280,7 +254,7 @@ class ScanSession(Session):
         )
 
     def _end(self, this: _Pass) -> None:
-        """What the job's own loading did to the dataset, such as fill a cache, is no refilling."""
+        """End a pass. What it did to the dataset, such as fill a cache, counts as no refilling."""
         this.is_over = this.has_ended = True
         self._follower.latest = None
         with self._working(is_pass=False):
@@ -347,7 +321,7 @@ class ScanSession(Session):
         self._stop_if_idle()
 
     def _stepped_unseen(self, this: _Pass, latest: Recording) -> None:
-        """The job trains on a loader's batches, and no recorded op has met one."""
+        """Leave a loader out, if the job trains on its batches and no logged op meets one."""
         if this.given > RECORDINGS and self._history.training.steps >= this.first_step + RECORDINGS:
             for recording in this.recordings:
                 recording.is_used = True
@@ -356,7 +330,7 @@ class ScanSession(Session):
             )
 
     def _catch_up_between_passes(self) -> None:
-        """Within a pass, the batch's work may go on after its step."""
+        """Catch up only if no pass is running, as a batch's work may go on after its step."""
         if all(this.is_over for this in self._recent.values()):
             self._catch_up()
 
@@ -371,7 +345,7 @@ class ScanSession(Session):
 
     @contextlib.contextmanager
     def _working(self, is_pass: bool = True) -> Iterator[None]:
-        """The time that this takes is not the job's, so it does not count as idle."""
+        """Do the scan's own work, unseen by the checks. Its time does not count as idle."""
         began = time.monotonic()
         try:
             with contextlib.ExitStack() as stack:
@@ -408,7 +382,7 @@ class ScanSession(Session):
             self._idle_since, self._idle_events = time.monotonic(), 0
 
     def _scan_what_is_left(self, stopped: JobObjects | None = None) -> None:
-        """A job that was `stopped` may have loaders that it would have gone on to use."""
+        """Finish every scan, and scan the loaders that the job might have gone on to use."""
         if self._is_over:
             return
         self._recent = {scan: _Pass(scan, 0, is_over=True) for scan in self._scans}
@@ -430,7 +404,7 @@ class ScanSession(Session):
         self._is_over = True
 
     def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:
-        """A job that has finished may have been kept from it by our cutting, or never use it."""
+        """Scan an unused loader like `model`. It is listed only if the job was due to use it."""
         known = len(self._scans)
         promised = next((name for name, each in self._promised or () if each is loader), None)
         scan = self._scan_of(loader)
@@ -445,7 +419,7 @@ class ScanSession(Session):
 
 @contextlib.contextmanager
 def _as_loader() -> Iterator[None]:
-    """Neither the checks nor the recorder are to see the ops inside."""
+    """Hide the ops inside from the checks and from the tracer."""
     before, (state.ours, state.loading) = (state.ours, state.loading), (True, True)
     try:
         yield
@@ -471,20 +445,20 @@ def _samples(loader: Any) -> int | None:
     return None
 
 
-def _first_that_loads(next_batch: Callable[[], Any], scan: LoaderScan) -> Any:
-    """The pass lists a sample that raises, so the job is spared it."""
+def _first_that_loads(batches: Any, scan: LoaderScan) -> Any:
+    """Give the next batch that loads. The pass lists a sample that raises."""
     for _ in range(MOST_FAILED_BATCHES):
         try:
-            return next_batch()
+            return loaders.load(batches)
         except StopIteration:
             raise
         except Exception:
             scan.has_failing_batch = True
-    return next_batch()
+    return loaders.load(batches)
 
 
 def _can_be_cut(batches: Any, scan: LoaderScan, caller: FrameType) -> bool:
-    """A job that calls `next` itself, or whose sampler has no end, may not expect one."""
+    """Whether the job expects an end: not if it calls `next`, or its sampler has none."""
     if scan.draws is not None and size_of(torch_compat.loader_sampler(batches)) is None:
         return False
     return not (is_user(caller) and _calls_next(caller))

@@ -12,7 +12,7 @@ from cudatriage.probe.history.field_ranges import ValueCounts
 from cudatriage.probe.history.tracer import Tracer
 from cudatriage.probe.hooks.events import Epoch
 from cudatriage.probe.scan.cutting import Cutter
-from cudatriage.probe.scan.recipe import MOST_SIZES, Recipe
+from cudatriage.probe.scan.recipe import ALL_SIZES, Recipe
 
 TABLE, BUFFER = torch.arange(100).flip(0), torch.zeros(40, dtype=torch.long)
 WEIGHT = torch.nn.Parameter(torch.ones(()))
@@ -58,7 +58,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_saved_recipe_does_to_another_batch_what_the_step_would(name):
-    recipe = pickle.loads(pickle.dumps(Recipe([cut(STEPS[name])], MOST_SIZES)))
+    recipe = pickle.loads(pickle.dumps(Recipe([cut(STEPS[name])], ALL_SIZES)))
     other = torch.arange(20, 48).view(4, 7)
     (need,) = recipe.run({("ids",): other})
     assert other.flatten().tolist() == list(range(20, 48))
@@ -80,7 +80,7 @@ def test_a_recipe_outlives_the_values_that_the_log_had_to_drop():
             torch.ones(50_000) * WEIGHT
         return labels
 
-    (need,) = Recipe([cut(step, budget=2**20)], MOST_SIZES).run({("ids",): torch.ones(1, 1).long()})
+    (need,) = Recipe([cut(step, budget=2**20)], ALL_SIZES).run({("ids",): torch.ones(1, 1).long()})
     assert need.tensor.tolist() == [[0] * 4000]
 
 

@@ -97,12 +97,13 @@ class ValueCounts:
         made, (values, counts) = cls(need.limit or 1), counted_values(need.tensor)
         if may_be_bad:
             refused = need.on(values).bad
-            made._count(values[refused], counts[refused], is_bad=True)
+            made.count(values[refused], counts[refused], is_bad=True)
             values, counts = values[~refused], counts[~refused]
-        made._count(values, counts, is_bad=False)
+        made.count(values, counts, is_bad=False)
         return made
 
-    def _count(self, values: Tensor, counts: Tensor, *, is_bad: bool) -> None:
+    def count(self, values: Tensor, counts: Tensor, *, is_bad: bool) -> None:
+        """Add these sorted distinct values, each with its count."""
         if len(values) > 2 * KEPT_AT_EACH_END:
             middle = slice(KEPT_AT_EACH_END, -KEPT_AT_EACH_END)
             self._bin(values[middle], counts[middle], is_bad)

@@ -15,7 +15,7 @@ from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits
 from ..tensors import Path, map_arguments, on_host
-from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Output, Size, Step
+from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Size, Step, StepOutput
 
 _TAKES_SIZES = re.compile(
     r"(?:unsafe_)?view|reshape|expand|slice|narrow|arange|repeat|(?:new_)?(?:zeros|ones|full|empty)"
@@ -160,7 +160,7 @@ class Cutter:
             return _UNKNOWN  # that op has left the log
         if maker.record is not None and (record := maker.record()) in records:
             assert record is not None
-            return Output(record.serial, maker.position)
+            return StepOutput(record.serial, maker.position)
         if maker.record is None and maker.delivered is not None:
             return Input(*maker.delivered.fields)
         constant = self._constants.setdefault(maker, Constant())

@@ -52,14 +52,14 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Output:
+class StepOutput:
     """What an earlier step made."""
 
     step: int
     position: int
 
 
-Value = Union[Input, Constant, Output]
+Value = Union[Input, Constant, StepOutput]
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class _Replay:
         return argument.applied_to(tensor, self._value(argument.limit))
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, Output):
+        if isinstance(value, StepOutput):
             return self.outputs[value.step][value.position]
         if isinstance(value, (Input, Constant)):
             return self._input(value)

@@ -6,11 +6,13 @@ keeps how often each value occurs, and gives the histograms of `scan` and `--kee
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,65 +90,67 @@ class ValueCounts:
     """
 
     limit: int = 1
-    good: Counter[int] = field(default_factory=Counter)
-    bad: Counter[int] = field(default_factory=Counter)
-    binned: Counter[Span] = field(default_factory=Counter)
+    good: dict[int, int] = field(default_factory=dict)
+    bad: dict[int, int] = field(default_factory=dict)
+    binned: dict[Span, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, need: Requirement, *, may_be_bad: bool = True) -> ValueCounts:
         made, (values, counts) = cls(need.limit or 1), counted_values(need.tensor)
         if may_be_bad:
             refused = need.on(values).bad
-            made.count(values[refused], counts[refused], is_bad=True)
+            made.count(values[refused].tolist(), counts[refused].tolist(), is_bad=True)
             values, counts = values[~refused], counts[~refused]
-        made.count(values, counts, is_bad=False)
+        made.count(values.tolist(), counts.tolist(), is_bad=False)
         return made
 
-    def count(self, values: Tensor, counts: Tensor, *, is_bad: bool) -> None:
+    def count(self, values: list[int], counts: list[int], *, is_bad: bool) -> None:
         """Add these sorted distinct values, each with its count."""
-        if len(values) > 2 * KEPT_AT_EACH_END:
-            middle = slice(KEPT_AT_EACH_END, -KEPT_AT_EACH_END)
-            self._bin(values[middle], counts[middle], is_bad)
-            values, counts = (
-                torch.cat([t[: middle.start], t[middle.stop :]]) for t in (values, counts)
-            )
-        (self.bad if is_bad else self.good).update(dict(zip(values.tolist(), counts.tolist())))
+        start, stop = KEPT_AT_EACH_END, len(values) - KEPT_AT_EACH_END
+        if start < stop:
+            self._bin(values[start:stop], counts[start:stop], is_bad)
+            values, counts = values[:start] + values[stop:], counts[:start] + counts[stop:]
+        add_counts(self.bad if is_bad else self.good, zip(values, counts))
 
-    def _bin(self, values: Tensor, counts: Tensor, is_bad: bool) -> None:
-        if is_bad:
-            for side in filter(Tensor.any, (values < 0, values >= 0)):
-                self.binned[self._far_span(int(values[side][0]))] += int(counts[side].sum())
-            return
-        width = math.ceil(self.limit / BINS)
-        first = int(values[0]) // width
-        for slot, count in enumerate(
-            torch.bincount(values // width - first, counts).tolist(), first
-        ):
-            if count:
-                self.binned[slot * width, min(self.limit, (slot + 1) * width) - 1, False] += int(
-                    count
-                )
+    def _bin(self, values: list[int], counts: list[int], is_bad: bool) -> None:
+        at = 0
+        while at < len(values):
+            span = self._far_span(values[at]) if is_bad else self._span(values[at])
+            end = bisect.bisect_right(values, max(span[1], values[at]), at)
+            self.binned[span] = self.binned.get(span, 0) + sum(counts[at:end])
+            at = end
+
+    def _span(self, value: int) -> Span:
+        width = -(-self.limit // BINS)
+        low = value - value % width
+        return low, min(self.limit, low + width) - 1, False
 
     def _far_span(self, value: int) -> Span:
         return (-(2**63), -1, True) if value < 0 else (self.limit, 2**63 - 1, True)
 
     def update(self, other: ValueCounts) -> None:
         self.limit = max(self.limit, other.limit)
-        self.good.update(other.good)
-        self.bad.update(other.bad)
-        self.binned.update(other.binned)
+        add_counts(self.good, other.good.items())
+        add_counts(self.bad, other.bad.items())
+        add_counts(self.binned, other.binned.items())
 
     def histogram(self) -> list[tuple[int, int, bool, int]]:
         """Each bin's span and count. The commonest values outside the limit have a bin each."""
-        width, bins = math.ceil(self.limit / BINS), Counter(self.binned)
+        bins = Counter(self.binned)
         for value, count in self.good.items():
-            low = value - value % width
-            is_inside = 0 <= value < self.limit
-            span = (low, min(self.limit, low + width) - 1) if is_inside else (value, value)
-            bins[(*span, False)] += count
-        for rank, (value, count) in enumerate(self.bad.most_common()):
+            bins[self._span(value) if 0 <= value < self.limit else (value, value, False)] += count
+        for rank, (value, count) in enumerate(Counter(self.bad).most_common()):
             bins[(value, value, True) if rank < BINS else self._far_span(value)] += count
         return [(*span, count) for span, count in bins.items()]
+
+
+def add_counts(table: dict[Any, int], counts: Iterable[tuple[Any, int]]) -> None:
+    """Add to a plain dict, which is several times quicker than a Counter to make and to pickle."""
+    if not table:
+        table.update(counts)
+        return
+    for key, count in counts:
+        table[key] = table.get(key, 0) + count
 
 
 def is_integer(tensor: Tensor) -> bool:

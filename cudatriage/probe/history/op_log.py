@@ -38,6 +38,8 @@ from .batches import Batch, Field
 MOST_RECORDS = 50_000
 SMALL_RECORD_BYTES = 2**16
 SMALL_CONSTANT_BYTES = 2**12
+# Dead storages are forgotten often: their remains lie between large blocks, and fragment the heap.
+FEWEST_SWEPT = 32
 MOST_MAKERS = 4096  # on one storage
 
 
@@ -207,7 +209,7 @@ class OpLog:
         self._weightless: collections.deque[LoggedOp] = collections.deque(maxlen=MOST_RECORDS)
         # The weak reference stops a new storage from taking the address of a dead one.
         self._current: dict[int, tuple[StorageWeakRef, Version]] = {}
-        self._sweep_at = 4096
+        self._sweep_at = FEWEST_SWEPT
 
     def version(self, tensor: Tensor) -> Version:
         entry = self._current.get(torch_compat.storage_id(tensor.untyped_storage()))
@@ -218,7 +220,7 @@ class OpLog:
         self._current[torch_compat.storage_id(storage)] = StorageWeakRef(storage), version
         if len(self._current) > self._sweep_at:
             self._current = {key: e for key, e in self._current.items() if not e[0].expired()}
-            self._sweep_at = max(4096, 2 * len(self._current))
+            self._sweep_at = FEWEST_SWEPT + len(self._current) * 5 // 4
         return version
 
     def ref(self, tensor: Tensor, *, with_bytes: bool = True) -> Ref:

@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import torch_compat
 from ..checks.checker import is_capturing
 from ..hooks.every_op import EveryOpMode
-from ..tensors import FINITE, is_dense, map_arguments, severity, worst
+from ..tensors import FINITE, is_dense, map_arguments, severity, tensors_in, worst
 from ..thread_state import state
 from ..torch_compat import Op
 from .batches import Batch
@@ -145,6 +145,10 @@ class Tracer:
         is_view = traits(op).always_views and not self.finds_non_finite
         if is_view and self._safely(self._skips_view, op, args):
             return op(*args, **kwargs)
+        if self.log.only_constants and torch_compat.backward_pass_id() != -1:
+            result = op(*args, **kwargs)
+            self._safely(self._mark_gradients, op, result)
+            return result
         self.has_computed |= not _only_moves(op)
         given = {**dict(zip(traits(op).parameters, args)), **kwargs}
         before, stand_ins = self._safely(self._before, op, given), state.stand_ins
@@ -161,6 +165,13 @@ class Tracer:
         if self.log.serial > self.most_ops:
             self._stop()
         return result
+
+    def _mark_gradients(self, op: Op, result: Any) -> None:
+        """No recipe passes through backward, so all that its ops need is to be known as opaque."""
+        for tensor in filter(is_dense, tensors_in((result,), {})):
+            version = self.log.version(tensor)
+            if version.writer is None and not version.from_batch and not version.makers:
+                version.lineage, version.through_weights = OPAQUE, True
 
     def _stop(self) -> None:
         self.active = False

@@ -10,8 +10,9 @@ For `cudatriage run -- python train.py`:
 
 Any other job, such as a shell, torchrun or a script that works before it imports torch, is really
 started. A forked job differs from a fresh one in that torch, `torch._dynamo` and NumPy are there
-before the probe starts, and that all jobs share one hash seed. A test of such things passes
-`fresh=True`, and CUDATRIAGE_FRESH_TESTS=1 does that for every test.
+before the probe starts, and that all jobs share one hash seed. A forked command imports no
+`sitecustomize`. A test of such things passes `fresh=True`, and CUDATRIAGE_FRESH_TESTS=1 does that
+for every test.
 """
 
 import _thread

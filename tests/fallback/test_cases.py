@@ -66,6 +66,7 @@ def test_idiom(python, case):
     assert_passed(case, [process])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases("frameworks.py"))
 def test_framework(case):
     (process,) = outcomes(sys.executable, "frameworks.py")

@@ -151,5 +151,5 @@ def test_a_cpu_attempt_is_ended_before_the_machine_runs_out(tmp_path):
         "psutil.virtual_memory = lambda: Memory(2**20, 2**30)\n"
     )
     source = "import time, torch\ntime.sleep(60)"
-    done, report = run_script(tmp_path, source, env={"PYTHONPATH": str(tmp_path)})
+    done, report = run_script(tmp_path, source, env={"PYTHONPATH": str(tmp_path)}, fresh=True)
     assert (done.returncode, report["attempts"][0]["outcome"]) == (125, "memory")

@@ -27,9 +27,8 @@ _MARGIN = 1024
 _SAMPLE = 8 * _MARGIN  # the end of a stretch, from which shapes are learnt
 _ALIKE = 6  # characters
 _UNRELIABLE = str.maketrans("", "", " `*")  # characters that some printings lose
-_LOST_IN_PRINTING = (
-    b" `*'\"\\\n"  # those, and the quotes, escapes and breaks that reading takes out
-)
+# Those, and the quotes, escapes and line breaks that reading takes out.
+_LOST_IN_PRINTING = b" `*'\"\\\n"
 
 _NO_FLOOD = Flood()
 

@@ -19,6 +19,9 @@ _ECHO = 50
 _MAX_CLUE_TRIES = 200
 # In a pattern: a digit that is no count as in {1,9}, a back reference, or a character by name.
 _TELLS_DIGITS = re.compile(r"\d(?![\d,]*\})|\(\?P=|\\[gNpP]")
+# In a pattern: a sign that it reads the part of an assertion's line where the block and thread are.
+_ABOUT_THREADS = re.compile(r"(?i)block|thread|ssertion|\d,(?!\d*\})")
+_COORDINATES = re.compile(r"block: \[[\d,]++\], thread: \[[\d,]++\]")
 _RAY_REPEATS = re.compile(r"\[repeated (\d{1,9})x across cluster\]")
 _ERROR_NAME = re.compile(r"[\w.]{0,80}(?:Error|Exception): ")
 
@@ -60,7 +63,6 @@ class Finder:
         self._text = "\n".join([line.text for line in lines])
         # The same offsets, for messages that were wrapped between words.
         self._flat = self._text.replace("\n", " ")
-        # With every digit a zero, a flood's lines are alike, and one cached search serves them all.
         self._zeroed = self._text.encode().translate(TO_ZERO).decode()
         self._starts = [0, *itertools.accumulate([len(line.text) + 1 for line in lines])]
 
@@ -71,7 +73,7 @@ class Finder:
     def _hits(self, phrase: SearchPhrase, places: list[int]) -> Iterator[Hit]:
         """Every match of a failure, in order; for a clue, the first is enough."""
         done = 0
-        text = self._text if _TELLS_DIGITS.search(phrase.pattern) else self._zeroed
+        text = self._text_for(phrase.pattern)
         for place in places if phrase.failure else places[:_MAX_CLUE_TRIES]:
             if place < done:
                 continue
@@ -86,6 +88,20 @@ class Finder:
                 if not phrase.failure:
                     return
 
+    def _text_for(self, pattern: str) -> str:
+        """Returns the text with zeros for the digits that this pattern cannot tell apart.
+
+        The lines of a flood, and the files of a job's ranks, are then alike, so that one cached
+        search serves them all.
+        """
+        if not _has(_TELLS_DIGITS, pattern):
+            return self._zeroed
+        return self._text if _has(_ABOUT_THREADS, pattern) else self._threads_zeroed
+
+    @functools.cached_property
+    def _threads_zeroed(self) -> str:
+        return _COORDINATES.sub(lambda found: self._zeroed[found.start() : found.end()], self._text)
+
     def _hit(self, place: int, start: int, end: int, failure: bool) -> Hit:
         first, index, last = (bisect.bisect(self._starts, at) - 1 for at in (start, place, end))
         before = self._text[max(self._starts[first], start - 600) : start]
@@ -98,6 +114,11 @@ class Finder:
             int(repeats[1]) if repeats else 1,
             failure and is_prose(before, self._text[end : end + _REACH]),
         )
+
+
+@functools.cache
+def _has(sign: re.Pattern[str], pattern: str) -> bool:
+    return bool(sign.search(pattern))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -191,7 +191,7 @@ class Installation:
         return Update(is_new_step, self._newly_non_finite(optimizer))
 
     def _newly_non_finite(self, optimizer: Optimizer) -> Tensor | None:
-        is_traced = self.history.log is not None and self.window.is_whole
+        is_traced = self.history.log_with_values is not None and self.window.is_whole
         try:
             return self.history.training.newly_non_finite(optimizer, always=is_traced)
         except Exception as error:  # the step still counts

@@ -11,7 +11,8 @@ SAVED = ROOT / "docs" / "report.schema.json"
 # Every field is always written, but a report of an earlier release lacks these.
 ADDED_LATER = {
     "Report": {"files"},
-    "Pinpoint": {"source", "library_site"},
+    "FieldCheck": {"limit", "census"},
+    "Pinpoint": {"census", "source", "library_site"},
     "Link": {"library_site", "module"},
     "Audit": {"loaders", "left_out"},
     "AuditGroup": {"dataset", "cause"},

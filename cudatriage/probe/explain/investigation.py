@@ -13,12 +13,14 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite, Violation
 from ..context.settings_in_use import add_own_settings
 from ..data import datasets
+from ..data.census import as_census, take_census
 from ..data.held import LoaderParts
 from ..data.source_search import SourceSearch
-from ..data.survey import survey
+from ..data.value_tally import Tally
 from ..history.batches import Batch, as_numbers
 from ..hooks.events import Epoch
 from ..libraries.adapters import ask
+from ..protocol.census import Census
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Family, Pinpoint
 from ..protocol.rank import rank_and_world_size
@@ -26,6 +28,7 @@ from ..protocol.records import Finding, Measurements
 from ..tensors import Index, dtype_name, first_true, number, on_host
 from ..thread_state import run_apart
 from . import batch_layout, value_summary
+from .census_plan import CensusPlan, plan_census
 from .lookup import JobHistory, add_provenance
 from .value_path import ValuePath
 
@@ -38,7 +41,7 @@ def investigate(
     code = (site.user_frame and site.user_frame.code) or ""
     op = "__setitem__" if call.name == "index_put" and "index_put" not in code else call.name
     work = Investigation(op, violation.requirement, site, history, note)
-    work.run()
+    work.run(next(iter(call.args), None))
     if capsules is not None:
         run_apart(functools.partial(work.save, violation, capsules), "save the capsule", note)
     return work
@@ -59,6 +62,7 @@ class Investigation:
         self._path = ValuePath()
         self._trace_from: int | None = None
         self._batch: Batch | None = None
+        self._plan: CensusPlan | None = None
         self.facts = Measurements(
             library=site.library,
             ignored=need.ignored,
@@ -84,15 +88,17 @@ class Investigation:
             host=socket.gethostname(),
         )
 
-    def run(self) -> None:
+    def run(self, operand: Any = None) -> None:
+        """Find what must be read before the job goes on. `operand` is the op's first argument."""
         run_apart(self._element, "find the element", self._note)
         run_apart(self._provenance, "find the sample", self._note)
         if self._need.limit is not None:
             run_apart(self._settings, "read the job's settings", self._note)
+            run_apart(functools.partial(self._plan_census, operand), "plan the census", self._note)
         batch_layout.forget()
 
     def find_source(self) -> Investigation:
-        """This has the job's data code run again, which can be slow."""
+        """Find the file and row. This has the job's data code run again, which can be slow."""
         run_apart(self._source, "find the source", self._note)
         batch_layout.forget()
         return self
@@ -124,14 +130,33 @@ class Investigation:
         if self._batch is not None:
             self._pinpoint = datasets.with_sample(self._pinpoint, self._batch.dataset, sample)
 
-    def survey_dataset(self) -> None:
-        def read() -> None:
-            # This runs the job's code outside the job's loader.
-            with tolerated("read the whole dataset"):
-                if self._batch is not None and self._need.limit:
-                    self.facts = survey(self.facts, self._pinpoint, self._batch, self._need.rejects)
+    def take_census(self) -> None:
+        """Count the argument's values over all the data. This runs the job's data code again."""
 
-        run_apart(read, "read the dataset", self._note)
+        def count() -> None:
+            found, plan = self._pinpoint, self._plan
+            if plan is not None and isinstance(found.value, (int, float)):
+                with tolerated("take the census"):
+                    tallies = take_census(plan, int(found.value), found.sample, self._site.objects)
+                    if tallies:
+                        self.set_census(as_census(tallies, plan.constants, plan.shifts), tallies[0])
+
+        run_apart(count, "take the census", self._note)
+
+    def set_census(self, census: Census, tally: Tally) -> None:
+        """Add a census, and the facts that follow from the `tally` of its own split."""
+        facts, self._pinpoint = self.facts, dataclasses.replace(self._pinpoint, census=census)
+        facts.surveyed, facts.dataset_size = census.read, census.size
+        facts.all_min, facts.all_max, facts.all_valid_max = census.min, census.max, census.max_valid
+        facts.bad_samples, facts.all_has_zero = census.bad_samples, 0 in tally.values
+        facts.beside_max = tally.beside.get(int(float(self._pinpoint.value or 0)))
+
+    def _plan_census(self, operand: Any) -> None:
+        need, site, op = self._need, self._site, self._pinpoint.op or ""
+        if self._plan is None and need.total is None and site.fetch is None:
+            with tolerated("plan the census"):
+                history, arrival = self._history, self._path.arrival
+                self._plan = plan_census(op, need, operand, site, history, self._batch, arrival)
 
     def save(self, violation: Violation, folder: str) -> None:
         capsule, repro = save_capsule(folder, violation, self.finding(), self._batch)
@@ -178,7 +203,9 @@ class Investigation:
             if indices := as_numbers(keys):
                 self.blame_loading(dataset, indices, next(iter(as_numbers([key]) or ()), None))
             return
-        if self._need.total is None and (history.log is None or history.traced_since is not None):
+        if self._need.total is None and (
+            not history.log_with_values or history.traced_since is not None
+        ):
             # A NaN that no optimizer step put in the model may be as old as the job.
             is_old = self.facts.bad_weight and training.non_finite_since is None
             self._trace_from = 0 if is_old else max(0, training.first_trouble() - 1)

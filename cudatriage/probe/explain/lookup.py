@@ -18,9 +18,11 @@ from ..context.names import path_in_models
 from ..context.stack import source_line
 from ..data import datasets
 from ..history.batches import BORROWED_BATCHES, Batch, Batches
+from ..history.job_constants import JobConstants
 from ..history.op_log import OpLog
 from ..history.training import Training, gradients_of
 from ..hooks.events import MappedFile
+from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Frame, Link, Pinpoint
 from ..protocol.records import Measurements
 from ..tensors import FINITE, Path, first_true, is_dense, non_finite, number, on_host, worst
@@ -42,9 +44,19 @@ class JobHistory:
     traced_since: int | None = None  # a window's first step; -1 for the one that opens the job
     path_into_weights: ValuePath | None = None
     mapped_files: dict[str, MappedFile] = field(default_factory=dict)  # the latest last
+    constants: JobConstants = field(default_factory=JobConstants)
+
+    @property
+    def log_with_values(self) -> OpLog | None:
+        """The log, unless it is a scan's, which keeps too little to follow an element."""
+        return None if self.log is None or self.log.only_constants else self.log
 
     def drop_log(self) -> None:
-        self.log = None
+        """Let go of the op log, but for the constants that it shows."""
+        log, self.log = self.log, None
+        if log is not None:
+            with tolerated("read a traced step's constants"):
+                self.constants.read(log)
 
     def trace_gradients(self, weights: list[Tensor], note: Callable[[str], None]) -> None:
         """Trace a non-finite gradient before the update, whose ops would crowd out its own."""
@@ -80,7 +92,7 @@ def add_provenance(
     for name, value in vars(path.facts).items():
         if value != getattr(Measurements, name):
             setattr(facts, name, value)
-    facts.traced = history.log is not None and history.traced_since is None
+    facts.traced = history.log_with_values is not None and history.traced_since is None
     if path.arrival is not None:
         pinpoint = dataclasses.replace(pinpoint, arrived_bad=True)
         facts.arrived_value, facts.field = number(path.arrival.value), path.arrival.field.path
@@ -110,8 +122,8 @@ def _value_path(need: Requirement, history: JobHistory, in_use: int | None) -> V
     if need.total is not None:
         return ValuePath()
     index = first_true(need.bad)
-    if history.log is not None:
-        path = trace_back(history.log, need.tensor, index, need.rejects, history.path_into_weights)
+    if (log := history.log_with_values) is not None:
+        path = trace_back(log, need.tensor, index, need.rejects, history.path_into_weights)
         if history.traced_since is None or path.origin or path.arrival or path.sample:
             return path
     else:

@@ -23,7 +23,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ from .attribution import SampleAttribution
 from .input_elements import Element, OutputElement, finite_source, non_finite_source, reproduces
 from .matching import Arrival, Sample
 
-LONGEST_WALK = 20_000
+LONGEST_WALK, LONGEST_WAY = 20_000, 100
 _LOOKS_UP = ("index", "index_select", "gather", "take")
 _CONVERTED = re.compile(r"(?:[tT]ensor|from_numpy)\((?:\w+\.array\()?\[?([A-Za-z_][\w.]*)[\],)]")
 
@@ -73,6 +73,26 @@ def trace_back(
         return _Walk(is_bad, of_weights).back_from(Element(log.ref(tensor), index))
 
 
+def whole_way(log: OpLog, tensor: Tensor, index: Index) -> list[tuple[Element, LoggedOp | None]]:
+    """Follow an element back as far as the log goes, whether it was bad there yet or not.
+
+    Gives it as each op read it, the last op first, each time with the op that had written it.
+    """
+    walk, way = _Walk(lambda value: True, None), list[tuple[Element, Optional[LoggedOp]]]()
+    element: Element | None = Element(log.ref(tensor), index)
+    with torch.no_grad():
+        while element is not None and len(way) < LONGEST_WAY:
+            writer = element.ref.version.writer
+            record = writer() if writer else None
+            if record is None or not can_rerun(record) or traits(record.op).random:
+                return [*way, (element, None)]
+            hops, earlier = len(walk.outputs), walk.back_through(record, element)
+            if len(walk.outputs) > hops or earlier is None:  # or else it wrote beside the element
+                way.append((element, record))
+            element = earlier
+    return way
+
+
 class _Walk:
     def __init__(self, is_bad: Callable[[float], bool], of_weights: ValuePath | None) -> None:
         self.is_bad, self.of_weights = is_bad, of_weights
@@ -102,10 +122,10 @@ class _Walk:
         elif record is None or not can_rerun(record):
             self._end_coarsely(element)
         else:
-            return self._back_through(record, element)
+            return self.back_through(record, element)
         return None
 
-    def _back_through(self, record: LoggedOp, element: Element) -> Element | None:
+    def back_through(self, record: LoggedOp, element: Element) -> Element | None:
         geometry = element.ref.geometry
         for k, ref in enumerate(record.outputs):
             if ref is None or ref.version is not element.ref.version:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 import weakref
@@ -20,6 +21,7 @@ from ..hooks.events import Delivery, Epoch
 from ..tensors import Path, leaves
 
 REMEMBERED_BATCHES = 64  # Trainer reads a whole accumulation window ahead
+REMEMBERED_SOURCES = 16  # datasets that a loader has read, held weakly
 COPIED_BYTES_PER_BATCH = 2**20
 BORROWED_BATCHES = 2  # larger tensors are not copied, and are let go after this many batches
 T = TypeVar("T")
@@ -61,6 +63,7 @@ class Batch:
     epoch: Epoch
     fields: list[Field]
     samples: list[Any] | None = None  # as they were collated, where they cannot be fetched again
+    sampler: Callable[[], Any] = lambda: None  # gives what drew its indices, while the pass lasts
 
     @property
     def is_stream(self) -> bool:
@@ -74,12 +77,13 @@ class Batch:
     def collate(self) -> Callable[[Any], Any] | None:
         return self.parts.collate
 
-    def in_fetcher(self, work: Callable[[], T]) -> T:
+    def in_fetcher(self, work: Callable[[], T], seconds: float = fetcher.MOST_SECONDS) -> T:
         """Run `work`, which loads this batch's samples again, where that does the job no harm."""
         for each in self.fields:
             each.stop_borrowing()
         on_device = not all(values.is_cpu for _, values in self.kept())
-        return fetcher.run(work, needs_this_process=on_device)
+        (result,) = fetcher.stream(lambda: [work()], on_device, seconds)
+        return result
 
     def sample(self, index: int) -> Any:
         """From within `in_fetcher`. Raises LookupError for a stream whose samples were not kept."""
@@ -95,6 +99,7 @@ class Batch:
 class Batches:
     def __init__(self) -> None:
         self.recent: collections.deque[Batch] = collections.deque(maxlen=REMEMBERED_BATCHES)
+        self.sources: collections.deque[LoaderParts] = collections.deque(maxlen=REMEMBERED_SOURCES)
         self._serials = itertools.count()
         self._passes: dict[weakref.ref[Any], LoaderParts] = {}  # by iterator
         self._sent_parts, self._sent = LoaderParts(None, None), Epoch()
@@ -106,9 +111,11 @@ class Batches:
         for size, path, tensor in sorted(sized, key=_size):
             allowance -= size
             fields.append(Field(path, tensor, copy=allowance >= 0))
-        parts = self._passes.get(weakref.ref(delivery.iterator)) or self._begin(delivery.iterator)
+        iterator = weakref.ref(delivery.iterator)
+        parts = self._passes.get(iterator) or self._begin(delivery.iterator)
         keys = delivery.indices if parts.collate else [delivery.indices]
         batch = Batch(next(self._serials), parts, None, delivery.epoch, fields)
+        batch.sampler = functools.partial(_sampler_of, iterator)
         if not batch.is_stream:
             batch.indices = as_numbers(keys)
         elif keys and torch_compat.loader_workers(delivery.iterator) < 2:
@@ -131,6 +138,8 @@ class Batches:
         dataset, collate, is_batched = torch_compat.loader_parts(iterator)
         parts = LoaderParts(dataset, collate if is_batched else None)
         self._passes[weakref.ref(iterator)] = parts
+        if all(each.dataset is not dataset for each in self.sources):
+            self.sources.append(parts)
         return parts
 
     def _release(self, age: int, *, only_borrowed: bool) -> None:
@@ -138,6 +147,11 @@ class Batches:
             if old.borrowed or not only_borrowed:
                 old.release()
                 self.recent[-age].samples = None
+
+
+def _sampler_of(iterator: weakref.ref[Any]) -> Any:
+    alive = iterator()
+    return None if alive is None else torch_compat.loader_sampler(alive)
 
 
 def _number_stream(batch: Batch, most: int) -> None:

@@ -256,6 +256,9 @@ class OpLog:
             set_maker(version.makers, tensor, Maker(geometry, delivered=own))
         self._delivered[batch] = self.serial, shapes
 
+    def has_batch(self, batch: Batch) -> bool:
+        return batch in self._delivered
+
     def delivery(self, batch: Batch) -> tuple[int, list[Ref]]:
         """The serial number at which a batch came, and its tensors then, without their bytes."""
         serial, shapes = self._delivered[batch]

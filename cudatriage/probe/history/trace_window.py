@@ -179,10 +179,9 @@ class TraceWindow:
     def _new_tracer(self, kept: Kept) -> Tracer:
         history = self._history
         self._tracer = tracer = Tracer(lambda: history.training.steps, self._note, kept)
-        if kept != "constants":  # a log without values explains nothing, and its user tags batches
-            history.log, tracer.on_stop = tracer.log, history.drop_log
-            for batch in history.batches.recent:
-                tracer.tag(batch)
+        history.log, tracer.on_stop = tracer.log, history.drop_log
+        for batch in history.batches.recent if kept != "constants" else ():  # a scan tags its own
+            tracer.tag(batch)
         return tracer
 
     @_locked
@@ -191,7 +190,8 @@ class TraceWindow:
             if not _is_main_thread():  # which will do it at its next module or step
                 self._batches_left = 0
                 return
-            self._tracer.active, self._history.log = False, None
+            self._tracer.active = False
+            self._history.drop_log()
             if not self._tracer.pause():
                 return
         self._is_armed &= self._tracer is not None or not self.is_open  # no trace is owed now

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Union
 
+from .census import Census
 from .code_owner import is_installed
 from .literal import Literal
 
@@ -180,6 +181,7 @@ class Pinpoint:
     inferred: bool = False
     source: SampleSource | None = None
     library_site: Frame | None = None
+    census: Census | None = None
 
 
 @dataclass(frozen=True)

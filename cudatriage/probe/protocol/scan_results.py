@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from .census import Census
 from .pinpoint import Frame, Number, SampleSource
 
 
@@ -17,6 +18,9 @@ class FieldCheck:
     requirement: str | None = None
     exact: bool = True  # False where only a few samples were tried, on the job's own step
     sizes_only: bool = False  # the sizes of `fields` lead to it, and their values do not
+    limit: int | None = None  # for an index, unless it differs from batch to batch
+    # From a scan, for an exact check with a `limit`, clean or not. Of ranks, it is one's share.
+    census: Census | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

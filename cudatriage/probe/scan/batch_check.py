@@ -52,6 +52,7 @@ class BatchVerdict:
     notable: dict[Path, set[int]] = field(default_factory=dict)
     widths: dict[Path, int] = field(default_factory=dict)
     counts: dict[int, ValueCounts] = field(default_factory=dict)  # for each check of an index
+    has_long_rows: set[int] = field(default_factory=set)  # checks with several elements a sample
     examples: dict[Kind, Example] = field(default_factory=dict)
     suspects: dict[int, Any] = field(default_factory=dict)  # a stream's bad samples, by position
     lengths: list[tuple[int, Any]] = field(default_factory=list)  # of each sample, with its index
@@ -111,6 +112,8 @@ class BatchChecker:
                 failed[position] = need
             if need is not None and need.limit:
                 verdict.counts[position] = ValueCounts.of(need, may_be_bad=is_bad)
+                if need.tensor.numel() != len(samples):
+                    verdict.has_long_rows.add(position)
         verdict.skipped = len(indices) if None in needs and not failed else 0
         if failed:
             self._blame(verdict, samples, indices, failed, is_whole=None not in needs)

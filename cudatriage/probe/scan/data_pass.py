@@ -90,6 +90,7 @@ class DataPass:
         self.left_out: list[str] = []  # each has a {} for the loader's name
         self.extremes = Extremes()
         self.counts: dict[int, ValueCounts] = collections.defaultdict(ValueCounts)  # by check
+        self.has_long_rows: set[int] = set()  # the checks whose elements are not one a sample
         self.examples: dict[Kind, Example] = {}
         self.suspects: dict[int, Any] = {}  # a stream's bad samples, by position
         self.needs_this_process = False
@@ -242,6 +243,7 @@ class DataPass:
             self.extremes.add(batch, verdict)
             candidates = [*self._longest, *verdict.lengths]
             self._longest = heapq.nlargest(self.checker.batch_size, candidates, key=lambda c: c[0])
+            self.has_long_rows |= verdict.has_long_rows
             for check, counts in verdict.counts.items():
                 self.counts[check].update(counts)
         self._on_verdict(self, verdict)

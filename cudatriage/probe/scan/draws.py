@@ -60,8 +60,8 @@ class Draws:
         return self.keys == other.keys or set(self.keys).issuperset(other.keys)
 
 
-def draws_of(loader: Any) -> Draws:
-    """For a loader of a map-style dataset."""
+def draws_of(loader: Any, seconds: float = SAMPLING_SECONDS) -> Draws:
+    """Find what a loader of a map-style dataset draws, running its sampler for about `seconds`."""
     chain = _samplers(loader)
     world_size = rank_and_world_size()[1] or 1
     # Only a distributed sampler shows that the other ranks hold this same dataset.
@@ -77,7 +77,7 @@ def draws_of(loader: Any) -> Draws:
         if drawn is not None:
             drawn.is_split = is_distributed
             return drawn
-    drawn = fetcher.run(functools.partial(_sampled, loader))
+    drawn = fetcher.run(functools.partial(_sampled, loader, seconds))
     drawn.is_one_ranks = is_distributed
     return drawn
 
@@ -111,12 +111,12 @@ def _read_off(chain: list[Any], batch_size: int, is_distributed: bool) -> Draws 
     return None
 
 
-def _sampled(loader: Any) -> Draws:
+def _sampled(loader: Any, seconds: float) -> Draws:
     sampler, size = torch_compat.loader_sampler(loader), size_of(loader.dataset)
     first, gives_lists = _one_round(sampler, size)
     keys = dict.fromkeys(key for batch in first for key in batch)
     in_first, quiet, is_shuffled = len(keys), 0, False
-    deadline = time.monotonic() + SAMPLING_SECONDS
+    deadline = time.monotonic() + seconds
     for rounds in itertools.count(1):
         again, known = _one_round(sampler, size)[0], len(keys)
         is_shuffled |= again != first

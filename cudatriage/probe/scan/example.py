@@ -1,23 +1,35 @@
-"""Investigates one bad sample that a pass found, as if the job had met it."""
+"""Explains what a pass found: each check's census, and a bad sample as if the job had met it."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
+from ..data import fetcher
+from ..data.census import as_census
 from ..data.held import LoaderParts
+from ..data.value_tally import MOST_COMPARED, Tally
+from ..explain.census_plan import shifts_along
 from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
+from ..explain.value_path import whole_way
 from ..history.batches import Batch, Field, as_numbers
-from ..history.field_ranges import ValueCounts
+from ..history.job_constants import JobConstants
 from ..history.tracer import Tracer
 from ..hooks.events import Epoch
 from ..libraries.adapters import ask
-from ..protocol.records import Finding, Measurements
+from ..protocol.census import Census, Shift, Split
+from ..protocol.debug_log import tolerated
+from ..protocol.scan_results import BadSample
+from ..tensors import unravel
 from .batch_check import BatchChecker, Example
+from .data_pass import DataPass
+from .recipe import Fields
 
 
 def investigate_example(
@@ -28,9 +40,11 @@ def investigate_example(
     note: Callable[[str], None],
 ) -> Investigation | None:
     """Investigate an example by running the recipe under a tracer, each op at its own line."""
-    history, need = _traced(checker, position, example, note)
+    history, needs = _traced(checker, example, note)
+    need = None
     if position < checker.sample_check:
-        site, op = checker.checks[position].site, checker.checks[position].op
+        check, need = checker.checks[position], needs[position]
+        site, op = check.site, check.op
     elif own := ask(lambda each: each.sample_check((example.samples or [None])[0])):
         site, op, need = CallSite(None, None), own.listed_as.op, own.need
     if need is None or not need.bad.any():
@@ -50,8 +64,9 @@ def investigate_example(
 
 
 def _traced(
-    checker: BatchChecker, position: int, example: Example, note: Callable[[str], None]
-) -> tuple[JobHistory, Requirement | None]:
+    checker: BatchChecker, example: Example, note: Callable[[str], None]
+) -> tuple[JobHistory, list[Requirement | None]]:
+    """Run the recipe on a batch under a tracer of its own."""
     tracer = Tracer(lambda: 0, note)
     fields = {path: tensor.clone() for path, tensor in example.fields.items()}
     kept = [Field(path, tensor, copy=True) for path, tensor in fields.items()]
@@ -60,22 +75,66 @@ def _traced(
     history = JobHistory(log=tracer.log)
     history.batches.recent.append(batch)
     tracer.tag(batch)
-    if position == checker.sample_check:
-        return history, None
-
-    return history, checker.recipe.run(fields, tracer.run)[position]
+    return history, checker.recipe.run(fields, tracer.run)
 
 
-def with_totals(finding: Finding, counted: ValueCounts, counts: tuple[int, int, int]) -> Finding:
-    """Adds what the whole pass showed. `counts` are the samples checked, in all, and bad."""
-    facts: Measurements = dataclasses.replace(finding.facts)
-    valid = counted.good.keys() - {facts.ignored}
-    values = valid | counted.bad.keys()
-    if not values or finding.pinpoint.limit is None:
-        return finding
-    facts.surveyed, facts.dataset_size, facts.bad_samples = counts
-    facts.all_min, facts.all_max, facts.all_has_zero = min(values), max(values), 0 in values
-    facts.all_valid_max = max(valid, default=None)
-    beside = (each.high for each in finding.pinpoint.histogram if not each.bad)
-    facts.beside_max = max((int(each) for each in beside), default=None)
-    return dataclasses.replace(finding, facts=facts)
+def censuses(
+    done: DataPass,
+    rows: list[BadSample],
+    shown: Fields,
+    constants: JobConstants,
+    about: Split,
+    note: Callable[[str], None],
+) -> Iterator[tuple[int, Census, Tally]]:
+    """For each check of an index with a fixed limit: its position, and what the pass counted.
+
+    `rows` are the pass's bad samples, `shown` is a real step's batch, and `about` names the loader.
+    """
+    history, needs = _traced(done.checker, Example([], shown, None), note)
+    for position, (check, need) in enumerate(zip(done.checker.checks, needs)):
+        argument = check.argument
+        if position not in done.counts or not (argument and argument.rule) or argument.limit:
+            continue
+        tally = _tally(
+            done, position, argument.rule, [row for row in rows if row.check == position]
+        )
+        tally.name, tally.size = about.name, about.size
+        shifts = _shifts(history, need) if need and argument.reads else None
+        yield position, as_census([tally], constants.of(argument.reads, ()), shifts), tally
+
+
+def _shifts(history: JobHistory, need: Requirement) -> tuple[Shift, ...] | None:
+    """Follow a few elements back until one comes from the batch: others may be the job's fill."""
+    flat = need.tensor.flatten()
+    starts = {int(flat.argmax()), int(flat.argmin()), 0, len(flat) // 2} if len(flat) else set()
+    for start in sorted(starts):
+        assert history.log is not None
+        way = whole_way(history.log, need.tensor, unravel(start, need.tensor.shape))
+        if way[-1][0].ref.version.deliveries:
+            return shifts_along(way)
+    return None
+
+
+def _tally(done: DataPass, check: int, rule: Requirement, rows: list[BadSample]) -> Tally:
+    counts = done.counts[check]
+    tally = Tally(rule, read=done.checked, counts=counts)
+    if check not in done.has_long_rows:
+        tally.samples = Counter({**counts.good, **counts.bad})
+    numbered = {row.sample: row for row in rows if row.sample is not None}
+    tally.bad_samples = len(numbered)
+    tally.bad = {
+        key: (int(row.value or 0),)
+        for key, row in itertools.islice(numbered.items(), MOST_COMPARED)
+    }
+    if done.draws is None or not any(row.source and row.source.files for row in rows):
+        return tally
+    keys = done.draws.keys[:: max(1, len(done.draws.keys) // MOST_COMPARED)]
+    tally.good = [key for key in keys if key not in numbered]
+
+    def with_files() -> Tally:
+        tally.compare_files(done.checker.dataset)
+        return tally
+
+    with tolerated("compare the bad samples' files"):
+        return fetcher.run(with_files, needs_this_process=done.needs_this_process)
+    return tally

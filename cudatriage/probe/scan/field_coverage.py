@@ -92,7 +92,8 @@ def field_check(check: MetCheck, recordings: list[Recording], exact: bool) -> Fi
     fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
     limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
     needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
-    return FieldCheck(fields, check.op, check.site.user_frame, needs, exact, exact and not read)
+    limit, site = None if len(limits) > 1 else check.need.limit, check.site.user_frame
+    return FieldCheck(fields, check.op, site, needs, exact, exact and not read, limit)
 
 
 def unusual_values(

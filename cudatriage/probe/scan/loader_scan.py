@@ -18,6 +18,9 @@ from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
 from ..data.datasets import size_of, unwrap
 from ..data.held import LoaderParts
+from ..data.value_tally import Tally
+from ..explain.lookup import JobHistory
+from ..protocol.census import Census, Split
 from ..protocol.debug_log import tolerated
 from ..protocol.records import Record, ScanFinding, ScanIncrement
 from ..protocol.scan_results import BadSample, FieldCheck
@@ -26,7 +29,7 @@ from . import data_state
 from .batch_check import BatchVerdict
 from .data_pass import DataPass
 from .draws import Draws
-from .example import investigate_example, with_totals
+from .example import censuses, investigate_example
 from .field_coverage import Coverage, field_check, unusual_values
 from .learning import Learned, learn
 from .progress import ProgressBar
@@ -48,6 +51,7 @@ class LoaderScan:
         number: int,
         loader: Any,
         draws: Draws | None,
+        history: JobHistory,
         emit: Callable[[Record], None],
         note: Callable[[str], None],
     ) -> None:
@@ -68,7 +72,7 @@ class LoaderScan:
         size = len(draws.keys) if draws else size_of(loader.dataset)
         self.status = ScanIncrement(number, name, size=size, running=False)
         self.status.is_share = bool(draws and (draws.is_split or draws.is_one_ranks))
-        self._emit, self._note = emit, note
+        self._history, self._emit, self._note = history, emit, note
         self.hold(loader)
         self._given: collections.deque[Recording] = collections.deque(maxlen=MOST_IN_USE)
         self._unexplained: list[Recording] = []  # used ones, from which a pass is yet to follow
@@ -166,8 +170,9 @@ class LoaderScan:
             self.report()
             done.run(most_batches, self.loaded, self.first_fields)
             self._finish_pass(done, loader, numbers)
+            counted = self._add_censuses(done, numbers, list(rows.values()))
             if self.is_listed:
-                self._explain(done, numbers, rows, job)
+                self._explain(done, numbers, rows, job, counted)
             elif rows:
                 self.leave_out(
                     f"{{}}, which the job built but did not get to use, and of which {len(rows):,} "
@@ -239,9 +244,31 @@ class LoaderScan:
         self.status.histograms = {str(numbers[n]): c.histogram() for n, c in done.counts.items()}
         self.report()
 
+    def _add_censuses(
+        self, done: DataPass, numbers: list[int], rows: list[BadSample]
+    ) -> dict[int, tuple[Census, Tally]]:
+        """Give each check of an index its census, and return those by the check's position."""
+        counted, checks = {}, self.status.checks
+        shown = next((each.copies for each in self.shown if not each.failed), {})
+        about = Split(self.status.name, size=self.status.size)
+        with tolerated("sum up the values of a pass"):
+            if self._history.log is not None:
+                self._history.constants.read(self._history.log)
+            constants = self._history.constants
+            for at, census, tally in censuses(done, rows, shown, constants, about, self._note):
+                checks[numbers[at]] = dataclasses.replace(checks[numbers[at]], census=census)
+                counted[at] = census, tally
+        return counted
+
     def _explain(
-        self, done: DataPass, numbers: list[int], rows: dict[int, BadSample], job: JobObjects
+        self,
+        done: DataPass,
+        numbers: list[int],
+        rows: dict[int, BadSample],
+        job: JobObjects,
+        counted: dict[int, tuple[Census, Tally]],
     ) -> None:
+        """Investigate one example of each kind of bad sample, the commonest first."""
         counts = collections.Counter(row.check for row in rows.values())
         kinds = sorted((k for k in done.examples if counts[k[0]]), key=lambda k: -counts[k[0]])
         firsts = list({kind[0]: kind for kind in reversed(kinds)}.values())[::-1]
@@ -252,9 +279,13 @@ class LoaderScan:
                     done.checker, check, done.examples[kind], job, self._note
                 )
             if work is not None:
-                totals = done.checked, self.status.size or 0, counts[check]
-                finding = with_totals(work.finding(), done.counts[check], totals)
-                self._emit(ScanFinding(self.status.loader, numbers[check], finding))
+                if check in counted:
+                    census, tally = counted[check]
+                    found = work.finding().pinpoint
+                    if beside := [int(each.high) for each in found.histogram if not each.bad]:
+                        tally.beside[int(float(found.value or 0))] = max(beside)
+                    work.set_census(census, tally)
+                self._emit(ScanFinding(self.status.loader, numbers[check], work.finding()))
 
     def report(self) -> None:
         status = self.status

@@ -57,7 +57,7 @@ class RecordPolicy:
     ) -> None:
         self._investigate, self._write, self._capsules = investigate, write, capsules
         self.investigates_next = True  # until a finding is written
-        self.surveys = True
+        self.takes_census = True
 
     def investigates(self, requirement: Requirement) -> bool:
         return self.investigates_next
@@ -82,8 +82,8 @@ class RecordPolicy:
         self.investigates_next = False
         self._write(dataclasses.replace(work.finding(), unfinished=True))
         work.find_source()
-        if self.surveys:
-            work.survey_dataset()
+        if self.takes_census:
+            work.take_census()
         self._write(SurveyedFinding(**vars(work.finding())))
 
 

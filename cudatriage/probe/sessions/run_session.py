@@ -46,7 +46,7 @@ class RunSession(Session):
         hook_opens()
         events.file_opened.subscribe(note_opened)
         if self.auditor is not None:
-            fetcher.process.is_expendable, self._findings.recording.surveys = True, False
+            fetcher.process.is_expendable, self._findings.recording.takes_census = True, False
             call_checked.subscribe(self.auditor.count)
             for check in BACKWARD_CHECKS:
                 installation.add_check(check)

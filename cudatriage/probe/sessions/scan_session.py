@@ -155,7 +155,9 @@ class ScanSession(Session):
             if digest in scan.states and (scan.draws is draws or _covers(scan.draws, draws)):
                 scan.hold(loader)
                 return scan
-        scan = LoaderScan(next(self._numbers), loader, draws, self.process.emit, self.note)
+        scan = LoaderScan(
+            next(self._numbers), loader, draws, self._history, self.process.emit, self.note
+        )
         job = JobObjects.of(job_stack(), [])
         scan.states.add(digest)
         scan.status.name = name = loader_name(loader.dataset, job, loader)

@@ -66,6 +66,32 @@ encoder.encode(texts, batch_size=4)
 """
 
 
+@pytest.mark.parametrize(
+    ("odd", "prepare", "line"),
+    [
+        ("rows[9]['label'] = -1", "raw.shuffle(seed=1).map(lambda row: tok(row['text']))", 10),
+        (
+            "tok.add_tokens(['<tool>']); rows[17]['text'] += ' <tool> w1'",
+            "raw.map(lambda row: tok(row['text'])).shuffle(seed=1)",
+            18,
+        ),
+    ],
+)
+def test_trainers_copy_leads_back_to_the_line_of_the_file(tmp_path, odd, prepare, line):
+    script = f"""
+import json
+rows = [dict(text=text, label=n % 2) for n, text in enumerate(texts)]
+{odd}
+with open("rows.jsonl", "w") as out: out.writelines(json.dumps(row) + "\\n" for row in rows)
+raw = datasets.load_dataset("json", data_files="rows.jsonl", split="train", cache_dir="cache")
+model = T.BertForSequenceClassification(T.BertConfig(**BERT))
+data = {prepare}
+T.Trainer(model, T.TrainingArguments(**RUN), eval_dataset=data, processing_class=tok).evaluate()
+"""
+    source = probe(tmp_path, TEXT + script).pinpoint.source
+    assert (source.files[0].rpartition("/")[2], source.line) == ("rows.jsonl", line)
+
+
 def test_trainers_shuffled_copy_leads_back_to_the_users_row(tmp_path):
     job = probe(tmp_path, TEXT + TRAINER)
     source = job.pinpoint.source

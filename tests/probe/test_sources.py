@@ -153,7 +153,7 @@ def test_a_value_that_was_stored_bad_has_no_origin(tmp_path, body, bad):
             "import pandas; df = pandas.read_csv('labels.csv').iloc[::-1]",
             "return df.iloc[i]['y']",
             "DataFrame row 13",
-            None,
+            "labels.csv",
         ),
         (
             "import h5py; f = h5py.File('t.h5', 'w'); f['g/y'] = labels",

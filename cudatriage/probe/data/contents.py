@@ -51,10 +51,11 @@ def _items(value: Any) -> Any:
 
 def arrays_in(value: Any) -> list[Tensor]:
     """As float64 copies. A text that spells a number counts, as a cell of a CSV file does."""
-    return [array for part in parts_of(value) if (array := _as_array(part)) is not None]
+    return [array for part in parts_of(value) if (array := as_array(part)) is not None]
 
 
-def _as_array(part: Any) -> Tensor | None:
+def as_array(part: Any) -> Tensor | None:
+    """One of `parts_of` as a float64 copy, or None if it holds no numbers."""
     if isinstance(part, str):
         part = float(part) if NUMBER.fullmatch(part.strip()) else None
     elif is_a(part, "ndarray", "Image"):
@@ -67,6 +68,11 @@ def _as_array(part: Any) -> Tensor | None:
     if part is None or isinstance(part, complex):
         return None
     return torch.tensor(part, dtype=torch.float64, device="cpu")
+
+
+def comparable(array: Tensor) -> Tensor:
+    """In float64, and with NaN as a number that equals itself."""
+    return array.double().nan_to_num(_FOR_NAN, math.inf, -math.inf)
 
 
 def snapshot(value: Any, depth: int = 3) -> Any:
@@ -100,8 +106,7 @@ class Wanted:
         self._kinds = self._comparable(on_host(beside).double()).unique()
 
     def _comparable(self, array: Tensor) -> Tensor:
-        rounded = array.trunc() if self._is_whole else array.float().double()
-        return rounded.nan_to_num(_FOR_NAN, math.inf, -math.inf)
+        return comparable(array.trunc() if self._is_whole else array.float().double())
 
     def places(self, array: Tensor) -> Tensor:
         """Marks the elements that are the value."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import inspect
-import linecache
-import os
 import re
 from typing import Any
 
@@ -18,8 +16,6 @@ from ..protocol.pinpoint import Dataset, Pinpoint
 from ..protocol.records import Measurements
 
 _STRAY_FOLDER = re.compile(r"\.\w+|__MACOSX|__pycache__|lost\+found|@eaDir")
-# After a name or a bracket, so that neither `label = -1` nor `labels[-1]` counts.
-_LESS_1 = re.compile(r"(?i)[^#]*(?:label|target|class|categor|\by\b)[^#]*?(?<=[\w)\]]) ?-=? ?1\b")
 
 
 def with_sample(pinpoint: Pinpoint, dataset: Any, index: int | None) -> Pinpoint:
@@ -47,11 +43,6 @@ def add_class_facts(facts: Measurements, dataset: Any, job: JobObjects) -> None:
             if other and set(other) < set(names) and other != names[: len(other)]:
                 facts.unshared_class = min(set(names) - set(other))
                 facts.other_class_count = len(other)
-    place = _definition(inner)
-    if isinstance(inner, IterableDataset) and place.is_users and place.file and place.line:
-        lines = inspect.getblock(linecache.getlines(place.file)[place.line - 1 :])
-        found = (n for n, line in enumerate(lines, place.line) if _LESS_1.match(line))
-        facts.subtraction_at = next((f"{os.path.basename(place.file)}:{n}" for n in found), None)
 
 
 def _class_names(dataset: Any) -> list[str]:

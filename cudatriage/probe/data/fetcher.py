@@ -32,6 +32,7 @@ from . import isolation
 
 T = TypeVar("T")
 MOST_SECONDS = ANALYSIS_SECONDS / 2
+WAITING_FACTOR = 6  # of seconds on the clock to seconds of work, for a busy machine or slow disk
 
 
 class CannotFetch(Exception):
@@ -78,19 +79,48 @@ def stream(
     if state.fetching:
         yield from work()
         return
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        child = None if needs_this_process else _fork()
-        if child == 0:
-            _serve(work, theirs)
-        if child is None:
-            yield from _in_this_process(work)
-            return
-        theirs.close()
+    copy = None if needs_this_process else _in_copy(work, seconds, process.writes_are_undone)
+    yield from _in_this_process(work) if copy is None else copy
+
+
+def stream_sealed(work: Callable[[], Iterable[T]], cpu_seconds: float) -> Iterator[T]:
+    """Like `stream`, for work that runs the job's code on changed data.
+
+    It runs only in a copy that the kernel keeps from writing, which is killed when its time is up.
+    """
+
+    def sealed() -> Iterator[T]:
+        if not isolation.seal():
+            raise CannotFetch("this system cannot keep a process from writing")
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        signal.setitimer(signal.ITIMER_REAL, cpu_seconds * WAITING_FACTOR)
+        yield from work()
+
+    if (copy := _in_copy(sealed, None, may_write=False)) is None:
+        raise CannotFetch("no copy of the process can be made")
+    yield from copy
+
+
+def _in_copy(
+    work: Callable[[], Iterable[T]], seconds: float | None, may_write: bool
+) -> Iterator[T] | None:
+    """Start a copy, which lasts until its items have been read. None where there can be none."""
+
+    def items(child: int) -> Iterator[T]:
         try:
-            yield from _received(ours, seconds)
+            with ours:
+                yield from _received(ours, seconds)
         finally:
             _end(child)
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        child = _fork()
+        if child == 0:
+            _serve(work, theirs, may_write)
+    if child is None:
+        ours.close()
+    return None if child is None else items(child)
 
 
 def can_fork() -> bool:
@@ -112,12 +142,14 @@ def _fork() -> int | None:
         return None
 
 
-def _serve(work: Callable[[], Iterable[Any]], connection: socket.socket) -> NoReturn:
+def _serve(
+    work: Callable[[], Iterable[Any]], connection: socket.socket, may_write: bool
+) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        isolation.detach_from_job(connection.fileno(), may_write=process.writes_are_undone)
+        isolation.detach_from_job(connection.fileno(), may_write)
         state.fetching = True
-        if not process.writes_are_undone:
+        if not may_write:
             debug_log.send_to(lambda line: connection.sendall(_pickled(("debug", line))))
             isolation.refuse_changes(on_every_thread=True)
         for item in work():

@@ -36,6 +36,7 @@ _STARTS_A_PROGRAM = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.p
 # Landlock's three calls have these numbers on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _PR_SET_NO_NEW_PRIVS = 444, 445, 446, 38
 _WRITE_MAKE_REMOVE, _TRUNCATE = 0b1_1111_1111_0010, 1 << 14
+_WRITE_FILE, _BIND_AND_CONNECT = 0b10, 0b11
 
 
 def detach_from_job(keep: int, may_write: bool) -> None:
@@ -143,17 +144,33 @@ def refuse_changes(on_every_thread: bool) -> None:
     sys.addaudithook(audit)
 
 
-def _lock_file_system() -> bool:
-    """Have Linux refuse this thread's writes outside /dev, and its children's, native ones too."""
+def seal() -> bool:
+    """Refuse every write, native ones too, and any other program. False where Linux cannot.
+
+    Code that runs on changed data must not save its results anywhere, not even in /dev/shm.
+    """
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _STARTS_A_PROGRAM or event in ("os.kill", "os.killpg"):
+            raise PermissionError(errno.EPERM, f"cudatriage lets no trial of the data do {event}")
+
+    sys.addaudithook(audit)
+    return _lock_file_system(os.devnull, _BIND_AND_CONNECT)
+
+
+def _lock_file_system(allowed: str = "/dev", network: int = 0) -> bool:
+    """Have Linux refuse this thread's writes outside `allowed`, and its children's."""
     if sys.platform != "linux":
         return False
     libc = ctypes.CDLL(None)
     version = libc.syscall(_CREATE_RULESET, None, 0, 1)
     rights = _WRITE_MAKE_REMOVE | (_TRUNCATE if version >= 3 else 0)
-    rules = libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), 8, 0)
+    refused = struct.pack("QQ", rights, network if version >= 4 else 0)
+    rules = libc.syscall(_CREATE_RULESET, refused, len(refused), 0)
     if rules < 0:
         return False
-    devices = os.open("/dev", os.O_RDONLY)
+    devices = os.open(allowed, os.O_RDONLY)
+    rights &= -1 if os.path.isdir(allowed) else _WRITE_FILE | _TRUNCATE
     libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", rights, devices), 0)
     libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     is_locked = bool(libc.syscall(_RESTRICT_SELF, rules, 0) == 0)

@@ -121,9 +121,9 @@ def _rows(table: Any) -> Iterator[Any]:
     return iter(table if isinstance(table, list) else table.with_format(None))
 
 
-def in_files(fingerprint: Fingerprint, stream: Any) -> Match | None:
-    """The line, counted from 0, of one of the text files that a stream names."""
-    files = list(dict.fromkeys(_named_files(stream, 8, set())))[:MOST_FILES]
+def in_files(fingerprint: Fingerprint, holder: Any) -> Match | None:
+    """The line, counted from 0, of one of the text files that a stream or a list names."""
+    files = list(dict.fromkeys(_named_files(holder, 8, set())))[:MOST_FILES]
     lines = (Match(file, row, content) for file in files for row, content in _lines(file))
     return fingerprint.the_one(lines, time.monotonic() + MOST_SECONDS)
 

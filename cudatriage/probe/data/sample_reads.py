@@ -17,8 +17,10 @@ from ..context.stack import walk
 from ..history.batches import Batch
 from ..libraries.adapter import Read
 from ..libraries.adapters import ask
+from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import SampleSource
-from ..thread_state import in_loader
+from ..thread_state import in_loader, state
+from . import preparation
 from .datasets import unwrap
 from .fetcher import CannotFetch, fetch
 from .listed_files import listed_files
@@ -27,18 +29,8 @@ from .statement_walk import Trail
 
 MOST_FILES = 8
 MOST_TABLES = 3
-TABLE_SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".json",
-    ".jsonl",
-    ".parquet",
-    ".pkl",
-    ".npy",
-    ".npz",
-    ".pt",
-)
+CELL_SUFFIXES = tuple(".csv .tsv .txt .data .dat .lst .json .jsonl .ndjson .npy .parquet".split())
+TABLE_SUFFIXES = (*CELL_SUFFIXES, ".pkl", ".npz", ".pt")
 LABEL_FAMILIES = ("class-target", "bce-target", "gather-scatter")
 _LABEL_FILES = re.compile("mask|label|target|annot|seg|gt", re.IGNORECASE)
 _ID_COLUMN = re.compile(r"(?i)(?:.*[_ -])?(?:id|uid|uuid|guid|idx|key)|file_?name")
@@ -47,15 +39,20 @@ _tables: dict[int, list[str]] = {}  # by the id of the dataset that read them
 
 def note_opened(path: str) -> None:
     """Remember the tables that a dataset reads as it is built. Its samples open nothing."""
-    if not path.endswith(TABLE_SUFFIXES) or in_loader():
+    if not path.endswith(TABLE_SUFFIXES) or in_loader() or state.ours or not is_data_file(path):
         return
-    for frame in walk(sys._getframe(1)):
+    stack = list(walk(sys._getframe(1)))
+    if path.endswith(CELL_SUFFIXES):
+        with tolerated("note where a table was opened"):
+            preparation.note_opened(path, stack)
+    for frame in stack:
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if isinstance(owner, Dataset) and is_data_file(path):
+        if isinstance(owner, Dataset):
             if id(owner) not in _tables:
                 weakref.finalize(owner, _tables.pop, id(owner), None)
             known = _tables.setdefault(id(owner), [])
-            known += [path] * (path not in known and len(known) <= MOST_TABLES)
+            if path not in known and len(known) <= MOST_TABLES:
+                known.append(path)
 
 
 def sample_file(batch: Batch, index: int, family: str) -> str | None:
@@ -72,7 +69,16 @@ def read_again(dataset: Any, index: int, family: str) -> SampleSource:
     if first.was_refused:
         return SampleSource()
     reads = [read for read in first.reads if read in second.reads or not second.reads]
-    return source_of(dataset, index, family, reads, Trail())
+    is_mosaic = _is_mosaic(dataset, index, first.reads)
+    return SampleSource() if is_mosaic else source_of(dataset, index, family, reads, Trail())
+
+
+def _is_mosaic(dataset: Any, index: int, reads: list[Read]) -> bool:
+    """Whether the sample is put together from files that are drawn anew for each fetch."""
+    files = set(files_in(reads))
+    again = (set(files_in(_reads(dataset, index).reads)) for _ in range(2))
+    share_a_folder = len(set(map(os.path.dirname, files))) < len(files)
+    return share_a_folder and any(each - files for each in again)
 
 
 class _Fetch(NamedTuple):
@@ -105,6 +111,9 @@ def source_of(
     inner, row = unwrap(dataset, index)
     assert row is not None
     leading = files_in(trail.reads)
+    if _is_mosaic(dataset, index, reads):  # all of its files but one are innocent
+        is_proved = trail.read_as_it_is and len(leading) == 1
+        return SampleSource(tuple(leading), True) if is_proved else SampleSource()
     opened = files_in(reads)
     shared = os.path.commonprefix(opened)  # noqa: RUF071 (what differs tells mask from image)
     named = [(file.removeprefix(shared), file) for file in opened] or listed_files(inner, row)
@@ -112,7 +121,8 @@ def source_of(
     named.sort(
         key=lambda pair: (pair[1] not in leading, bool(_LABEL_FILES.search(pair[0])) != is_label)
     )
-    entries = [read.entry for read in (*trail.reads, *reads) if read.entry]
+    entries = [read.entry for read in (trail.reads if trail.entry else [*trail.reads, *reads])]
+    entries = list(filter(None, entries))
     tables = _tables.get(id(inner), [])
     stored = inner[row] if isinstance(inner, list) else ask(lambda each: each.plain_row(inner, row))
     return SampleSource(

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects
 from ..explain import batch_layout
-from ..explain.value_path import ValuePath
+from ..explain.value_path import ValuePath, delivered_input
 from ..history.batches import Batch
 from ..hooks.events import MappedFile
 from ..libraries import transformers_text
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
-from ..protocol.pinpoint import Pinpoint, SampleSource
+from ..protocol.pinpoint import Link, Pinpoint, SampleSource
 from ..protocol.records import Measurements
-from ..tensors import first_true
-from . import datasets, row_search, sample_reads, stored_arrays
+from ..tensors import first_true, on_host
+from . import datasets, preparation, row_search, sample_reads, stored_arrays
 from .contents import Wanted
 from .data_origin import DataOrigin, data_origin
+from .dataset_trials import BadElement
 from .fetcher import CannotFetch
 from .long_sample import too_long
+from .record_search import NAN_AS_INTEGER, find_record, merged
+from .statement_walk import KEEPS_THE_UNIT
+from .table_cells import is_table
 
 MOST_ENTRIES = 3
 
@@ -45,7 +51,7 @@ class SourceSearch:
 
     def run(self, note: Callable[[str], None]) -> Pinpoint:
         self._in_fetcher(note, self._long_sample, self._sample, self._row)
-        _each_alone(self._stored_array, self._text, self._loader)
+        _each_alone(self._stored_array, self._record, self._text, self._loader)
         if not self.source.files:
             self._in_fetcher(note, self._own_row)
         file = next(iter(self.source.files), None)
@@ -82,9 +88,7 @@ class SourceSearch:
             with tolerated("follow the value into the data code"):
                 made = data_origin(self.path.arrival, self.need.rejects)
         if origin := made.trail.origin:
-            chain = (origin, *self.pinpoint.chain)
-            self.pinpoint = dataclasses.replace(self.pinpoint, origin=origin, chain=chain)
-            self.facts.origin_in = made.added_by
+            self._set_origin(origin, made.added_by)
             if batch and made.added_by == "collate" and origin.before is None:  # it is padding
                 self.pinpoint, index = (
                     datasets.with_sample(self.pinpoint, batch.dataset, None),
@@ -121,6 +125,48 @@ class SourceSearch:
         fields = list(batch_layout.alone(batch, batch.sample(index)).values())
         return Wanted(arrival.value, torch.tensor(arrival.value, device="cpu")).likeness(fields) > 0
 
+    def _record(self) -> None:
+        """The cell of a data file that the value, or the input that it was computed from, is."""
+        arrival = self.path.arrival or delivered_input(self.path)
+        if arrival is None or arrival.sample is None or self.source.added_by == "collate":
+            return
+        batch, index, values = arrival.batch, arrival.sample.index, arrival.field.values()
+        is_placed = self.source.file_holds_value and not is_table(self.source.files[0])
+        if is_placed or batch.dataset is None:
+            return
+        if values is None or index != self.pinpoint.sample or not batch.indices:
+            return
+        owned = batch_layout.rows(batch, arrival.field, values) == batch.indices.index(index)
+        place = torch.zeros_like(owned)
+        place[arrival.element] = True
+        offset = int(place[owned].nonzero()[0])
+        field = next(iter(arrival.field.path), None) if batch.collate is default_collate else None
+        column = (arrival.element[-1], values.size(-1)) if values.dim() > 1 else None
+        element = BadElement(index, arrival.value, on_host(values)[owned], offset, field, column)
+        self._add_record(batch.dataset, element, is_the_value=arrival is self.path.arrival)
+
+    def _add_record(self, dataset: Any, element: BadElement, *, is_the_value: bool) -> None:
+        record = find_record(dataset, element, self.job)
+        found, origin = record.source, record.origin
+        if found.cell is not None and not is_the_value:
+            found, origin = dataclasses.replace(found, file_holds_value=False), None
+        self.source = merged(self.source, found)
+        if found.cell is None:
+            return
+        if math.isnan(element.value) and self.pinpoint.value in NAN_AS_INTEGER:
+            self._add(was_missing=True)
+        # Taking 1 from a label that was far out of range already is not what made it bad.
+        before = origin.before if origin and origin.op in KEEPS_THE_UNIT else None
+        was_bad = isinstance(before, (int, float)) and self.need.rejects(before)
+        self.facts.stored = bool(found.file_holds_value or was_bad)
+        if origin and not was_bad and self.pinpoint.origin is None:
+            self._set_origin(origin, "dataset" if record.is_in_fetch else "preparation")
+
+    def _set_origin(self, origin: Link, code: str | None) -> None:
+        chain = (origin, *self.pinpoint.chain)
+        self.pinpoint = dataclasses.replace(self.pinpoint, origin=origin, chain=chain)
+        self.facts.origin_in = code
+
     def _stored_array(self) -> None:
         if self.batch is not None or self.need.total is not None:
             return
@@ -128,10 +174,21 @@ class SourceSearch:
         candidates = [(self.need.tensor, first_true(self.need.bad))]
         candidates += [(start.ref.tensor(), start.index)] if start and not start.ref.lost else []
         for tensor, index in candidates:
-            found = stored_arrays.in_mapped_files(tensor, index, self.mapped_files)
-            if found := found or stored_arrays.in_arrays(tensor, index, self.job):
+            if found := stored_arrays.in_mapped_files(tensor, index, self.mapped_files):
                 self.source = found
                 return
+            self._add(ids=self.source.ids or stored_arrays.case_ids(tensor, index, self.job))
+            rows = stored_arrays.in_arrays(tensor, index, self.job)
+            for name, row in rows[:1]:
+                places = (", ".join(map(str, (at, *index[1:]))) for _, at in rows)
+                self._add(entries=tuple(f"{each[0]}[{at}]" for each, at in zip(rows, places)))
+                own = on_host(tensor)[index[0]]
+                offset = int(torch.arange(own.numel(), device="cpu").view(own.shape)[index[1:]])
+                element = BadElement(row, own[index[1:]].item(), own.flatten(), offset)
+                is_the_value = self.pinpoint.origin is None
+                return self._add_record(
+                    self.job.variables[name], element, is_the_value=is_the_value
+                )
 
     def _text(self) -> None:
         text = transformers_text.read_text(self.job, self.need, self.pinpoint, self.row)
@@ -170,6 +227,13 @@ class SourceSearch:
             self.facts.stored = fingerprint.holds_value(line)
             self._add(files=(line.table,), line=line.row + 1, ids=ids)
             return
+        # Tokenizing and packing may be too slow to try again, but the text shows its own line.
+        if self.passage and (token := self.source.token):
+            tables = [each.path for each in preparation.openings.values()]
+            with_token = dataclasses.replace(fingerprint, texts=[*fingerprint.texts, token.lower()])
+            if line := row_search.in_files(with_token, tables):
+                ids = sample_reads.id_columns(line.content)
+                self._add(files=(line.table,), line=line.row + 1, ids=ids)
         own, row = datasets.unwrap(batch.dataset, index) if batch else (None, None)
         matches = row_search.in_variables(fingerprint, self.job, own)[:MOST_ENTRIES]
         if matches:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import math
 import sys
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from ..context.stack import is_user, package_of
 from ..libraries.adapter import Read
 from .contents import snapshot
 from .read_log import recording_reads
+from .syntax import statement_at
 
 MOST_STATEMENTS = 4000  # in one outermost call
 MOST_NESTED_STATEMENTS = 200  # in one call inside it, such as a loop over every landmark
@@ -74,7 +74,7 @@ class StatementLog:
         is_full = self._open and (not self._open[-1].complete or self._calls >= MOST_CALLS)
         if is_full or is_part_of_a_statement or not followed:
             return None
-        if _statement_at(code, code.co_firstlineno) is None:  # generated, as a namedtuple's is
+        if statement_at(code, code.co_firstlineno) is None:  # generated, as a namedtuple's is
             return None
         caller = self._open[-1].statements[-1] if self._open and self._open[-1].statements else None
         given = [value for name, value in frame.f_locals.items() if name != "self"]
@@ -92,7 +92,7 @@ class StatementLog:
         if event == "return":
             self._open.pop().result = self._kept(argument)
         elif event == "line" and call.complete:
-            node = _statement_at(call.code, frame.f_lineno)
+            node = statement_at(call.code, frame.f_lineno)
             most = MOST_NESTED_STATEMENTS if call.caller else MOST_STATEMENTS
             call.complete = len(call.statements) < most and self._elements < MOST_ELEMENTS
             if node is not None and (last is None or last.node is not node):
@@ -127,32 +127,3 @@ def expressions_of(node: ast.stmt) -> list[ast.AST]:
 def names_in(node: ast.stmt) -> frozenset[str]:
     nodes = (each for part in expressions_of(node) for each in ast.walk(part))
     return frozenset(each.id for each in nodes if isinstance(each, ast.Name))
-
-
-@functools.lru_cache(maxsize=4096)
-def _statement_at(code: CodeType, line: int) -> ast.stmt | None:
-    """The innermost one. A lambda counts as the return of its body."""
-    kind = ast.Lambda if code.co_name == "<lambda>" else ast.stmt
-    around: list[Any] = [
-        node
-        for node in _nodes(code.co_filename)
-        if isinstance(node, kind) and _first_line(node) <= line <= (node.end_lineno or 0)
-    ]
-    if kind is ast.stmt:
-        return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
-    parameters = list(code.co_varnames[: code.co_argcount])
-    around = [node for node in around if [each.arg for each in node.args.args] == parameters]
-    return ast.copy_location(ast.Return(around[0].body), around[0]) if len(around) == 1 else None
-
-
-@functools.lru_cache(maxsize=64)
-def _nodes(file: str) -> list[Any]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, (ast.stmt, ast.Lambda))]
-
-
-def _first_line(node: Any) -> int:
-    return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))

@@ -34,7 +34,7 @@ from .read_log import files_in, recording_reads
 from .statement_log import LoggedCall, Statement, names_in
 
 LONGEST_WALK = 200
-_KEEPS_THE_UNIT = ("add", "sub")
+KEEPS_THE_UNIT = ("add", "sub")
 
 
 @dataclass
@@ -177,7 +177,7 @@ class _StatementWalk:
             op = "index_put"
         if changed is not None:
             self._find_data(_At(statement, changed.node))
-        if before is None or op not in _KEEPS_THE_UNIT or not self._rejects(before):
+        if before is None or op not in KEEPS_THE_UNIT or not self._rejects(before):
             self.trail.origin = _link(statement, op, before, self._wanted.value)
 
     def _before(self, at: _At, changed: _Operand | None) -> float | None:
@@ -274,10 +274,16 @@ def _spelled(statement: Statement, node: ast.expr) -> str:
     key = _evaluate(statement, node.slice)
     keys = key if isinstance(key, tuple) else (key,)
     try:
-        shown = ", ".join(repr(k if isinstance(k, str) else k.__index__()) for k in keys)
+        shown = ", ".join(map(_spelled_key, keys))
     except (AttributeError, TypeError):
         shown = ast.unparse(node.slice)
     return f"{_spelled(statement, node.value)}[{shown}]"
+
+
+def _spelled_key(key: Any) -> str:
+    if isinstance(key, slice):
+        return ":".join("" if end is None else _spelled_key(end) for end in (key.start, key.stop))
+    return repr(key if isinstance(key, str) else key.__index__())
 
 
 def _link(statement: Statement, op: str, before: float | None, after: float) -> Link:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -12,15 +13,18 @@ import torch
 from torch import Tensor
 
 from ..context.job_objects import JobObjects, is_a
+from ..context.stack import is_user, walk
 from ..hooks.events import MappedFile
 from ..protocol.pinpoint import SampleSource
 from ..tensors import Index, is_dense, on_host
-from .contents import MOST_ELEMENTS
+from . import syntax
+from .contents import MOST_ELEMENTS, arrays_in, comparable
 
 MOST_SECONDS = 20.0
 CHUNK_BYTES = 2**28
 WINDOW = 64
 FEWEST_ELEMENTS = 8
+MOST_FIELDS = 16  # of a batch
 
 
 def in_mapped_files(
@@ -73,8 +77,8 @@ def _places(file: MappedFile, run: Tensor, deadline: float) -> list[int]:
     return places
 
 
-def in_arrays(tensor: Tensor, index: Index, job: JobObjects) -> SampleSource | None:
-    """For a batch such as `labels[start:stop]` or `labels[order]`, moved and cast at most."""
+def in_arrays(tensor: Tensor, index: Index, job: JobObjects) -> list[tuple[str, int]]:
+    """The variable and its row, for a batch such as `labels[start:stop]` or `labels[order]`."""
     tensor = on_host(tensor)
     arrays = dict(_arrays(job))
     entries = []
@@ -82,8 +86,45 @@ def in_arrays(tensor: Tensor, index: Index, job: JobObjects) -> SampleSource | N
         is_larger = array.shape[1:] == tensor.shape[1:] and len(array) > len(tensor)
         rows = _rows_of(tensor, array, arrays.values()) if is_larger else []
         if len({each[index[0]] for each in rows}) == 1:
-            entries.append(f"{name}[{', '.join(map(str, (rows[0][index[0]], *index[1:])))}]")
-    return SampleSource(entries=tuple(entries[:3])) if entries else None
+            entries.append((name, rows[0][index[0]]))
+    return entries[:3]
+
+
+def case_ids(tensor: Tensor, index: Index, job: JobObjects) -> dict[str, str]:
+    """For a generator's batch such as `{"target": masks, "keys": ["case_3", "case_17"]}`.
+
+    A batch counts where one of its arrays has all of the tensor's values, row for row.
+    """
+    tensor, found = on_host(tensor), []
+    for batch in _batches(job) if index else ():
+        arrays = (each for each in arrays_in(list(batch.values())) if each.dim())
+        rows = (each for each in arrays if len(each) == len(tensor))
+        if any(
+            torch.equal(comparable(each).flatten(), comparable(tensor).flatten()) for each in rows
+        ):
+            columns = {key: _items(each, len(tensor)) for key, each in batch.items()}
+            found.append({str(key): str(each[index[0]]) for key, each in columns.items() if each})
+    named = [ids for ids in found if ids]
+    return named[0] if named and all(ids == named[0] for ids in named) else {}
+
+
+def _batches(job: JobObjects) -> Iterator[dict[Any, Any]]:
+    """The small containers in the job's frames, and the variables that one line has unpacked."""
+    library_values = (value for scope in job.scopes for value in scope.names.values())
+    for value in (*job.variables.values(), *library_values):
+        if isinstance(value, (dict, tuple)) and 1 < len(value) <= MOST_FIELDS:
+            yield value if isinstance(value, dict) else dict(enumerate(value))
+    frames = (frame for top in sys._current_frames().values() for frame in walk(top))
+    for frame in filter(is_user, frames):
+        for names in syntax.unpacked_names(frame.f_code):
+            yield {name: frame.f_locals.get(name) for name in names}
+
+
+def _items(value: Any, count: int) -> list[Any]:
+    """The names in a list that has one for each row of the batch."""
+    items = value.tolist() if is_a(value, "ndarray") and value.ndim == 1 else value
+    is_list = isinstance(items, (list, tuple)) and len(items) == count
+    return list(items) if is_list and all(isinstance(i, (str, os.PathLike)) for i in items) else []
 
 
 def _arrays(job: JobObjects) -> Iterator[tuple[str, Tensor]]:

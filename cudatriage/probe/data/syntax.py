@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import ast
+import functools
+import linecache
+from types import CodeType
 from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
+_ONLY_CONVERTS = frozenset(
+    """append array as_tensor asarray astype float from_numpy int list long LongTensor tensor Tensor
+    to to_numpy tolist""".split()
+)
 _OPERATORS = {"mult": "mul", "floordiv": "floor_divide", "mod": "remainder"}
 
 
@@ -106,3 +113,105 @@ def may_change(statement: ast.stmt, name: str) -> bool:
     if isinstance(statement, ast.Expr):
         return isinstance(statement.value, ast.Call)
     return any(root_name(target) == name for target in targets_of(statement))
+
+
+def changed_by(statement: ast.stmt) -> set[str]:
+    """The variables that it binds, or whose objects it may write into, in its blocks too."""
+    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+        return {statement.name}
+    written: list[ast.expr] = []
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.alias):
+            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            written += [node.value.func, *node.value.args]
+        elif isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", None), ast.Store):
+            written.append(node)
+    return names.union(filter(None, map(root_name, written)))
+
+
+def unpacked_names(code: CodeType) -> list[list[str]]:
+    """The variables that a function binds together, as in `for x, y, names in batches()`."""
+    bindings = (
+        pair
+        for top in statements_from(code, 0)
+        for n in ast.walk(top)
+        if isinstance(n, ast.stmt)
+        for pair in _bindings(n)
+    )
+    return [
+        [each.id for each in ast.walk(target) if isinstance(each, ast.Name)]
+        for target, value in bindings
+        if isinstance(target, ast.Tuple) and not isinstance(value, ast.Tuple)
+    ]
+
+
+def statement_op(statement: ast.stmt) -> str:
+    """The outermost operation that does more than convert: `map`, in `y = s.map(f).values`."""
+    node = value_of(statement)
+    while isinstance(node, ast.Attribute) or (node and op_name(node) in _ONLY_CONVERTS):
+        parts = operands(core(node))
+        is_function = isinstance(parts[0], ast.Name) if parts else False
+        if not parts or isinstance(inner := parts[is_function and len(parts) > 1], ast.Name):
+            break
+        node = inner
+    return op_name(node) if node else "fill"
+
+
+def statements_from(code: CodeType, line: int) -> list[ast.stmt]:
+    """Those of a function or module from the one at this line on. A loop around it counts whole."""
+    bodies = (
+        node.body
+        for node in _nodes(code.co_filename)
+        if getattr(node, "name", None) == code.co_name and _first_line(node) == code.co_firstlineno
+    )
+    return _rest(
+        _tree(code.co_filename).body if code.co_name == "<module>" else next(bodies, []), line
+    )
+
+
+def _rest(block: list[ast.stmt], line: int) -> list[ast.stmt]:
+    rest: list[ast.stmt] = []
+    for node in (each for each in block if (each.end_lineno or 0) >= line):
+        is_entered = isinstance(node, (ast.If, ast.With, ast.Try)) and node.body[0].lineno <= line
+        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+            rest += _rest(node.body, line)
+        elif is_entered and node.lineno < line:
+            rest += _rest(node.body, line) or _rest(getattr(node, "orelse", []), line)  # type: ignore[attr-defined]
+        else:
+            rest.append(node)
+    return rest
+
+
+@functools.lru_cache(maxsize=4096)
+def statement_at(code: CodeType, line: int) -> ast.stmt | None:
+    """The innermost one. A lambda counts as the return of its body."""
+    kind = ast.Lambda if code.co_name == "<lambda>" else ast.stmt
+    around: list[Any] = [
+        node
+        for node in _nodes(code.co_filename)
+        if isinstance(node, kind) and _first_line(node) <= line <= (node.end_lineno or 0)
+    ]
+    if kind is ast.stmt:
+        return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
+    parameters = list(code.co_varnames[: code.co_argcount])
+    around = [node for node in around if [each.arg for each in node.args.args] == parameters]
+    return ast.copy_location(ast.Return(around[0].body), around[0]) if len(around) == 1 else None
+
+
+@functools.lru_cache(maxsize=64)
+def _tree(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _nodes(file: str) -> list[Any]:
+    return [node for node in ast.walk(_tree(file)) if isinstance(node, (ast.stmt, ast.Lambda))]
+
+
+def _first_line(node: Any) -> int:
+    return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))

@@ -19,6 +19,14 @@ class Read(NamedTuple):
     entry: str | None = None  # where in it, or in a table in memory
 
 
+class TextForm(NamedTuple):
+    """A binary table written out as text, so that its cells can be changed."""
+
+    text: str
+    suffix: str  # of a file that would hold such text
+    encode: Callable[[str], bytes]  # back to the table's own format
+
+
 class SampleCheck(NamedTuple):
     """What a library needs of one sample by itself, and how a scan lists that check."""
 
@@ -56,6 +64,15 @@ class Adapter:
 
     def contents(self, value: Any) -> list[Any] | None:
         """What to compare, to tell whether two such objects hold the same data."""
+
+    def arrays(self, value: Any) -> list[Any] | None:
+        """The values in one of the library's tables, as NumPy arrays."""
+
+    def table_as_text(self, path: str, data: bytes) -> TextForm | None:
+        """The text form of a file in one of the library's formats."""
+
+    def prepare_replay(self) -> None:
+        """In a forked copy, ready the library to prepare the same data again from changed files."""
 
 
 def is_from(value: Any, *packages: str) -> bool:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
+import os
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects, attributes, is_a
 from ..context.names import is_dense_tensor
+from ..hooks.events import file_opened
 from ..protocol.records import JobSettings
-from ..replacing import Function, replace_method
+from ..replacing import Function, replace_function, replace_method
 from ..startup.imports import after_import
 from ..tensors import equal, first_true
 from .adapter import Adapter, is_from
 
+_BUILD = "load_dataset_builder"
 _TRAINING, _EVALUATION = "Trainer's train_dataset", "Trainer's eval_dataset"
 
 
@@ -128,6 +134,29 @@ class Accelerate(Adapter):
 
 
 class Datasets(Adapter):
+    def install(self, on_batch: Callable[[Any], None]) -> None:
+        def publish_files(build: Function, *args: Any, **options: Any) -> Any:
+            """`load_dataset` opens no file that it has a cache of."""
+            builder = build(*args, **options)
+            for files in (getattr(builder.config, "data_files", None) or {}).values():
+                for path in files[:1]:
+                    file_opened.publish(str(path))
+            return builder
+
+        def cover(module: Any) -> None:
+            replace_method(module, _BUILD, publish_files)
+
+        after_import("datasets.load", cover)
+
+    def prepare_replay(self) -> None:
+        if module := sys.modules.get("datasets.load"):
+            replace_function(module, _BUILD, lambda _, **options: _BuilderInMemory(**options))
+
+    def arrays(self, value: Any) -> list[Any] | None:
+        if not (is_a(value, "DatasetInfoMixin") and is_a(value, "Dataset")):
+            return None
+        return [column.to_numpy() for column in value.data.columns]
+
     def plain_row(self, dataset: Any, row: int) -> Any:
         return dataset.with_format(None)[row] if is_a(dataset, "DatasetInfoMixin") else None
 
@@ -135,3 +164,36 @@ class Datasets(Adapter):
         """A dataset keeps its own digest, which each of Trainer's copies of it shares."""
         own = attributes(value)
         return [own["_fingerprint"]] if "_fingerprint" in own else None
+
+
+class _BuilderInMemory:
+    """Loads local CSV and JSON files as `load_dataset` does, but with no cache to read or write."""
+
+    info = types.SimpleNamespace(dataset_size=None)
+
+    def __init__(self, path: str, data_files: Any, features: Any = None, **options: Any) -> None:
+        self._kind, self._features = path, features
+        self._files = data_files if isinstance(data_files, dict) else {"train": data_files}
+        names = {"sep": "sep", "delimiter": "sep", "column_names": "names", "skiprows": "skiprows"}
+        self._options = {names[key]: value for key, value in options.items() if key in names}
+
+    def download_and_prepare(self, **options: Any) -> None:
+        """There is nothing to do before `as_dataset`."""
+
+    def as_dataset(self, split: str | None = None, **options: Any) -> Any:
+        datasets, pandas = sys.modules["datasets"], sys.modules["pandas"]
+        if split is None:
+            return datasets.DatasetDict({name: self.as_dataset(name) for name in self._files})
+        files = self._files[split]
+        paths = map(os.fspath, files if isinstance(files, (list, tuple)) else [files])
+        table = pandas.concat(map(self._read, paths), ignore_index=True)
+        return datasets.Dataset.from_pandas(table, self._features)
+
+    def _read(self, path: str) -> Any:
+        pandas = sys.modules["pandas"]
+        if self._kind != "json":
+            return getattr(pandas, f"read_{self._kind}")(path, **self._options)
+        with open(path, encoding="utf-8") as file:
+            text = file.read().strip()
+        lines = text if text.startswith("[") else f"[{','.join(filter(None, text.splitlines()))}]"
+        return pandas.DataFrame(json.loads(lines))

@@ -121,6 +121,15 @@ class SampleSource:
     excerpt: str | None = None
     input: int | None = None  # which of the inputs to `generate`
     generated: int | None = None  # how many tokens it had made
+    # The cell of the first file that the element was proved to come from.
+    row: int | None = None  # counted from 0, without a header, blank lines or comments
+    column: str | None = None  # its name or key, or else its position counted from 1
+    cell: str | None = None  # its text
+    cell_count: int | None = None  # how many cells of the column hold that text
+    was_missing: bool | None = None  # True for a missing value that was cast to an integer
+    timed_out: bool = (
+        False  # the search for the cell, or for the line that changed it, was cut short
+    )
 
 
 @dataclass(frozen=True)

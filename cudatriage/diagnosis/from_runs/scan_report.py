@@ -149,7 +149,12 @@ def _as_one(increments: Sequence[ScanIncrement]) -> ScanIncrement:
     """Join one process's records of a loader, without the rows that its trials have cleared."""
     last, rows = increments[-1], enumerate(row for each in increments for row in each.bad)
     cleared = set(last.cleared)
-    listed = [row for at, row in rows if at not in cleared and row.check not in last.refuted]
+    sources = {int(at): source for each in increments for at, source in each.sources.items()}
+    listed = [
+        dataclasses.replace(row, source=sources.get(at, row.source))
+        for at, row in rows
+        if at not in cleared and row.check not in last.refuted
+    ]
     return dataclasses.replace(last, bad=listed)
 
 

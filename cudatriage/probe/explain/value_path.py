@@ -91,6 +91,8 @@ def whole_way(log: OpLog, tensor: Tensor, index: Index) -> list[tuple[Element, L
                 way.append((element, record))
             element = earlier
     return way
+
+
 def delivered_input(path: ValuePath) -> Arrival | None:
     """The element of a batch from which the origin computed the bad value, if it was one."""
     if path.origin is None or path.start is None or path.start.ref.lost:

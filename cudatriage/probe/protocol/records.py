@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Union
 
 from .literal import Literal
-from .pinpoint import Family, Frame, Number, Pinpoint
+from .pinpoint import Family, Frame, Number, Pinpoint, SampleSource
 from .rank import rank_and_world_size
 from .scan_results import BadSample, FieldCheck
 from .settings import FORMAT, Conditions
@@ -269,6 +269,7 @@ class ScanIncrement(AuditIncrement):
     refuted: list[int] = field(default_factory=list)  # checks of which no row is to be listed
     cleared: list[int] = field(default_factory=list)  # rows, counted over all of `bad`, likewise
     running: bool = True
+    sources: dict[str, SampleSource] = field(default_factory=dict)  # found later, by row number
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
 from ..data.datasets import size_of, unwrap
 from ..data.held import LoaderParts
+from ..data.record_search import scan_records
 from ..data.value_tally import Tally
 from ..explain.lookup import JobHistory
 from ..protocol.census import Census, Split
@@ -285,7 +286,12 @@ class LoaderScan:
                     if beside := [int(each.high) for each in found.histogram if not each.bad]:
                         tally.beside[int(float(found.value or 0))] = max(beside)
                     work.set_census(census, tally)
-                self._emit(ScanFinding(self.status.loader, numbers[check], work.finding()))
+                finding = work.finding()
+                self._emit(ScanFinding(self.status.loader, numbers[check], finding))
+                if kind in firsts and self._has_positions(done):
+                    own = {n: row for n, row in rows.items() if row.check == check}
+                    found = scan_records(done.checker.dataset, own, finding, job)
+                    self.status.sources.update((str(n), each) for n, each in found.items())
 
     def report(self) -> None:
         status = self.status
@@ -293,7 +299,7 @@ class LoaderScan:
         name = status.name or f"loader {status.loader + 1}"
         status.left_out = [each.format(name) for each in dict.fromkeys(self._gaps())]
         self._emit(status)
-        self.status = dataclasses.replace(status, bad=[], histograms={})
+        self.status = dataclasses.replace(status, bad=[], sources={}, histograms={})
 
     def _gaps(self) -> list[str]:
         """Name what was left out. A batch that the job was given was checked by its own step."""

@@ -21,8 +21,10 @@ from .checks.checker import Enforcement, OpChecker, OpRules, Policy, is_capturin
 from .checks.op_rules import CHECKS, Check
 from .checks.violation import Call
 from .context.stack import LiveFrames, in_dataset_code
+from .data.sample_reads import note_opened
 from .explain.call_site import read_call_site
 from .explain.lookup import JobHistory
+from .history.constructions import constructions
 from .history.trace_window import TraceWindow
 from .hooks import events
 from .hooks.file_reads import hook_memmaps
@@ -54,6 +56,8 @@ class Installation:
         with self._lock:
             self._session, self.window.on_change = session, self._enforce
             self.history.training.saw_start = True
+            constructions.listen()
+            events.file_opened.subscribe(note_opened)
             self._set_up(session)
             self._enforce()
 

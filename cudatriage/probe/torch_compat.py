@@ -138,6 +138,10 @@ def dynamo_on() -> Any:
     return _find("torch._dynamo.config:").patch(disable=False)
 
 
+# Dynamo reads a call of this very function as True, and so does not trace what follows it.
+is_compiling = _find("torch.compiler:is_compiling") or _find("torch._utils:is_compiling")
+
+
 def has_compiled() -> bool:
     """Whether torch.compile has been called. It does not import the compiler."""
     frames = sys.modules.get("torch._dynamo.eval_frame")

@@ -50,6 +50,7 @@ class CallSite:
     library_frame: Frame | None = None
     library: str | None = None  # the package of that frame
     objects: JobObjects = field(default_factory=JobObjects)
+    limit_start: Any = None  # where explain/limit/ is to start from
     batch: int | None = None  # the serial number of the one whose values the frames held
     fetch: tuple[Any, Any, Any] | None = None  # for an op inside a loader: dataset, keys and key
 

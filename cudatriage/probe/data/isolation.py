@@ -13,6 +13,7 @@ import faulthandler
 import gc
 import mmap
 import os
+import platform
 import signal
 import stat
 import struct
@@ -36,7 +37,8 @@ _STARTS_A_PROGRAM = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.p
 # Landlock's three calls have these numbers on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _PR_SET_NO_NEW_PRIVS = 444, 445, 446, 38
 _WRITE_MAKE_REMOVE, _TRUNCATE = 0b1_1111_1111_0010, 1 << 14
-_WRITE_FILE, _BIND_AND_CONNECT = 0b10, 0b11
+_WRITE_FILE = 0b10
+_SOCKET_CALL, _PR_SET_SECCOMP, _FILTER = {"x86_64": 41, "aarch64": 198}, 22, 2
 
 
 def detach_from_job(keep: int, may_write: bool) -> None:
@@ -145,7 +147,7 @@ def refuse_changes(on_every_thread: bool) -> None:
 
 
 def seal() -> bool:
-    """Refuse every write, native ones too, and any other program. False where Linux cannot.
+    """Refuse every write, native ones too, sockets and other programs. False where Linux cannot.
 
     Code that runs on changed data must not save its results anywhere, not even in /dev/shm.
     """
@@ -155,18 +157,32 @@ def seal() -> bool:
             raise PermissionError(errno.EPERM, f"cudatriage lets no trial of the data do {event}")
 
     sys.addaudithook(audit)
-    return _lock_file_system(os.devnull, _BIND_AND_CONNECT)
+    return _lock_file_system(os.devnull) and _refuse_sockets()
 
 
-def _lock_file_system(allowed: str = "/dev", network: int = 0) -> bool:
+def _refuse_sockets() -> bool:
+    """Have Linux refuse new sockets, as a database's native driver would make one."""
+    number = _SOCKET_CALL.get(platform.machine())
+    # Load the call's number, and if it is that one, fail with EPERM. Otherwise allow it.
+    program = [
+        (0x20, 0, 0, 0),
+        (0x15, 0, 1, number or 0),
+        (6, 0, 0, 0x50001),
+        (6, 0, 0, 0x7FFF0000),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    whole = struct.pack("HP", len(program), ctypes.addressof(code))
+    return bool(number) and ctypes.CDLL(None).prctl(_PR_SET_SECCOMP, _FILTER, whole, 0, 0) == 0
+
+
+def _lock_file_system(allowed: str = "/dev") -> bool:
     """Have Linux refuse this thread's writes outside `allowed`, and its children's."""
     if sys.platform != "linux":
         return False
     libc = ctypes.CDLL(None)
     version = libc.syscall(_CREATE_RULESET, None, 0, 1)
     rights = _WRITE_MAKE_REMOVE | (_TRUNCATE if version >= 3 else 0)
-    refused = struct.pack("QQ", rights, network if version >= 4 else 0)
-    rules = libc.syscall(_CREATE_RULESET, refused, len(refused), 0)
+    rules = libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), 8, 0)
     if rules < 0:
         return False
     devices = os.open(allowed, os.O_RDONLY)

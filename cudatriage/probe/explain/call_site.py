@@ -31,6 +31,7 @@ from ..context.stack import (
 from ..libraries.adapters import ask
 from ..tensors import FINITE, worst
 from ..thread_state import run_apart
+from .limit.limit_path import LimitStart
 from .lookup import JobHistory
 from .matching import batch_in_use
 
@@ -74,6 +75,11 @@ def read_call_site(
         batch = None if site.fetch else batch_in_use(stack, history.batches)
         site.batch = batch.serial if batch else None
 
+    def read_limit() -> None:
+        site.limit_start = LimitStart.of(need, operand, stack, history.log)
+
+    if whole and need.limit is not None:
+        run_apart(read_limit, "find what has the limit's size", note)
     if whole:
         run_apart(read_context, "find the context", note)
         run_apart(read_batch, "find the batch", note)

@@ -145,8 +145,7 @@ def _from_stored(need: Requirement, way: Way, log: OpLog, site: CallSite) -> Cen
         return CensusPlan(argument, stored, shifts=shifts_along(way[:at])) if argument else None
     # With no ops to go by, the rows of exactly one array must be the argument's.
     found = in_arrays(need.tensor, first_true(need.bad), site.objects)
-    entries = found.entries if found else ()
-    names = [name for name in lasting if len(entries) == 1 and entries[0].startswith(f"{name}[")]
+    names = [name for name, _ in found if len(found) == 1 and name in lasting]
     if not names:
         return None
     return CensusPlan(_input(STORED, need), Stored(names[0], lasting[names[0]]), shifts=())

@@ -29,6 +29,7 @@ from ..tensors import Index, dtype_name, first_true, number, on_host
 from ..thread_state import run_apart
 from . import batch_layout, value_summary
 from .census_plan import CensusPlan, plan_census
+from .limit.limit_path import follow_limit
 from .lookup import JobHistory, add_provenance
 from .value_path import ValuePath
 
@@ -93,6 +94,7 @@ class Investigation:
         run_apart(self._element, "find the element", self._note)
         run_apart(self._provenance, "find the sample", self._note)
         if self._need.limit is not None:
+            run_apart(self._limit, "follow the limit", self._note)
             run_apart(self._settings, "read the job's settings", self._note)
             run_apart(functools.partial(self._plan_census, operand), "plan the census", self._note)
         batch_layout.forget()
@@ -215,6 +217,13 @@ class Investigation:
         is_settled = self._pinpoint.arrived_bad or self._pinpoint.origin
         if (is_settled and not self.facts.coarse) or self._pinpoint.sample is not None:
             self._trace_from = None
+
+    def _limit(self) -> None:
+        if self._site.limit_start is not None:
+            links, setting = follow_limit(self._site.limit_start, self._history.log)
+            self._pinpoint = dataclasses.replace(
+                self._pinpoint, limit_origin=links, limit_setting=setting
+            )
 
     def _settings(self) -> None:
         add_own_settings(self.facts, self._site.objects, self._need)

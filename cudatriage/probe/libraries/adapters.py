@@ -34,6 +34,10 @@ _ADAPTERS = (
 ONLY_MOVE_VALUES = frozenset({"datasets", "torch_geometric"})
 # Packages whose samplers only wrap torch's, and hand on what those draw.
 WRAP_SAMPLERS = ("accelerate.", "lightning.", "pytorch_lightning.")
+# Lightning's method that stores `__init__`'s arguments, and the attribute that then holds them.
+ARGUMENT_STORES = {"save_hyperparameters": "hparams"}
+# transformers takes the first of these from the length of the second.
+LENGTH_SETTINGS = {"num_labels": "id2label"}
 
 
 def ask(question: Callable[[Adapter], T | None]) -> T | None:

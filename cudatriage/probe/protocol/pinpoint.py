@@ -8,6 +8,7 @@ from typing import Union
 
 from .census import Census
 from .code_owner import is_installed
+from .limit_setting import LimitSetting
 from .literal import Literal
 
 Family = Literal[
@@ -191,6 +192,8 @@ class Pinpoint:
     source: SampleSource | None = None
     library_site: Frame | None = None
     census: Census | None = None
+    limit_origin: tuple[Frame, ...] = ()  # from where the layer was built, back to its setting
+    limit_setting: LimitSetting | None = None
 
 
 @dataclass(frozen=True)

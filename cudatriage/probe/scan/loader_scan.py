@@ -290,8 +290,8 @@ class LoaderScan:
                 self._emit(ScanFinding(self.status.loader, numbers[check], finding))
                 if kind in firsts and self._has_positions(done):
                     own = {n: row for n, row in rows.items() if row.check == check}
-                    found = scan_records(done.checker.dataset, own, finding, job)
-                    self.status.sources.update((str(n), each) for n, each in found.items())
+                    sources = scan_records(done.checker.dataset, own, finding, job)
+                    self.status.sources.update((str(n), each) for n, each in sources.items())
 
     def report(self) -> None:
         status = self.status

@@ -11,13 +11,10 @@ from ..checks.requirement import Requirement
 from ..checks.violation import Call
 from ..context.stack import LiveFrames, job_stack
 from ..data import fetcher
-from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..explain.investigation import Investigation
 from ..history.batches import Batch
 from ..history.op_log import OpSite
-from ..hooks import events
-from ..hooks.file_reads import hook_opens
 from ..installation import installation
 from ..protocol.records import Suspect
 from ..tensors import NAN, non_finite, worst
@@ -43,8 +40,6 @@ class RunSession(Session):
             self.auditor = Auditor(self._history, self._findings.recording, process.emit, self.note)
 
     def start(self) -> None:
-        hook_opens()
-        events.file_opened.subscribe(note_opened)
         if self.auditor is not None:
             fetcher.process.is_expendable, self._findings.recording.takes_census = True, False
             call_checked.subscribe(self.auditor.count)

@@ -30,12 +30,10 @@ from ..context.job_objects import JobObjects
 from ..context.stack import LiveFrames, failed_stack, is_user, job_stack
 from ..data import fetcher
 from ..data.datasets import loader_name, size_of
-from ..data.sample_reads import note_opened
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
 from ..hooks import events, loaders
 from ..hooks.every_op import without_slice_mode
-from ..hooks.file_reads import hook_opens
 from ..installation import installation
 from ..libraries.adapters import ask
 from ..protocol.rank import rank_and_world_size
@@ -103,8 +101,6 @@ class ScanSession(Session):
         installation.attach(self)
         for check in BACKWARD_CHECKS:
             installation.add_check(check)
-        hook_opens()
-        events.file_opened.subscribe(note_opened)
         events.batch_delivered.subscribe(self._note_loaded)
         call_checked.subscribe(self._checked)
         loaders.steer_loaders(self)

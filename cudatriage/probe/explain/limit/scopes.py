@@ -1,0 +1,289 @@
+"""A moment in one call of a function: its syntax, its caller, and the values that are known."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import linecache
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from ...context.job_objects import attributes
+from ...context.stack import is_user_file, source_line
+from ...history.constructions import UNKNOWN, FrameCopy, StackCopy, revived
+from ...protocol.pinpoint import Frame
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+}
+_SCALARS = (int, float, bool, str, type(None))
+
+
+@functools.lru_cache(maxsize=64)
+def tree_of(file: str) -> ast.Module | None:
+    """The file's syntax, in which `parent_of` works."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree):
+        for child in ast.iter_child_nodes(node):
+            child.parent = node  # type: ignore[attr-defined]
+    return tree
+
+
+def parent_of(node: ast.AST) -> Any:
+    return getattr(node, "parent", None)
+
+
+def ancestors(node: Any) -> Iterator[Any]:
+    while (node := parent_of(node)) is not None:
+        yield node
+
+
+def called_name(call: ast.Call) -> str:
+    """`unique`, for both `unique(x)` and `x.unique()`."""
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+def span_of(file: str, node: Any) -> tuple[int, int] | None:
+    """The node's columns in characters, if it is on one line."""
+    text = linecache.getline(file, node.lineno).encode()
+    start, end = (len(text[:at].decode()) for at in (node.col_offset, node.end_col_offset))
+    return (start, end) if node.lineno == node.end_lineno else None
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    file: str
+    owner: Any  # the function, class or module whose code this is
+    at: Any  # the node that is running, or None for the end of the code
+    globals: dict[str, Any]
+    caller: Scope | None = None
+    names: dict[str, Any] = field(default_factory=dict)
+    seen_at: int = sys.maxsize  # the line at which `names` were copied
+    is_running: bool = False  # it was on the copied stack, as opposed to entered by reading
+
+    @property
+    def is_users(self) -> bool:
+        return is_user_file(self.file)
+
+    def moved_to(self, node: ast.AST | None) -> Scope:
+        return dataclasses.replace(self, at=node)
+
+    def link(self, node: Any) -> Frame:
+        function = getattr(self.owner, "name", None)
+        return Frame(self.file, node.lineno, function, source_line(self.file, node.lineno))
+
+    def callers(self) -> Iterator[Scope]:
+        scope = self.caller
+        while scope is not None:
+            yield scope
+            scope = scope.caller
+
+    def outer(self) -> Scope | None:
+        """Where this code's free names are bound: the function around it, or the module."""
+        owners = (
+            each for each in ancestors(self.owner) if isinstance(each, (*FUNCTIONS, ast.Module))
+        )
+        owner = next(owners, None)
+        running = (each for each in self.callers() if each.owner is owner)
+        return next(running, Scope(self.file, owner, None, self.globals)) if owner else None
+
+    def peek(self, node: ast.AST) -> Any:
+        """An expression's value at this moment, or UNKNOWN. It runs none of the job's code."""
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
+            if ast.unparse(node) in self._changed_since:
+                return UNKNOWN
+            if isinstance(node, ast.Name):
+                return self._named(node.id)
+            key = node.attr if isinstance(node, ast.Attribute) else self.peek(node.slice)
+            return part_of(self.peek(node.value), key)
+        if isinstance(node, ast.Call) and called_name(node) == "len" and len(node.args) == 1:
+            value = self.peek(node.args[0])
+            return len(value) if type(value) in (list, dict, str) else UNKNOWN
+        return self._computed(node)
+
+    def _named(self, name: str) -> Any:
+        if name in self.names:
+            return revived(self.names[name])
+        if not isinstance(self.owner, ast.Module) and name in _bound_in(self.owner):
+            return UNKNOWN
+        outer = self.outer()
+        return outer.peek(ast.Name(name)) if outer else self.globals.get(name, UNKNOWN)
+
+    def _computed(self, node: ast.AST) -> Any:
+        kind: type
+        if isinstance(node, ast.BinOp):
+            kind, parts = type(node.op), [node.left, node.right]
+        elif isinstance(node, ast.UnaryOp):
+            kind, parts = type(node.op), [node.operand]
+        elif isinstance(node, ast.Compare) and len(node.ops) == 1:
+            kind, parts = type(node.ops[0]), [node.left, *node.comparators]
+        else:
+            return UNKNOWN
+        values = [self.peek(part) for part in parts]
+        if kind not in _OPERATORS or not all(type(each) in _SCALARS for each in values):
+            return UNKNOWN
+        try:
+            return _OPERATORS[kind](*values)
+        except TypeError:
+            return UNKNOWN
+
+    def truth_of(self, test: ast.expr) -> bool | None:
+        value = self.peek(test)
+        return bool(value) if type(value) in _SCALARS else None
+
+    @functools.cached_property
+    def _changed_since(self) -> set[str]:
+        """What is assigned between this moment and the copy of `names`, which is then stale."""
+        start = next((n for n in (self.at, *ancestors(self.at)) if isinstance(n, ast.stmt)), None)
+        return {
+            ast.unparse(node)
+            for node in (_own_nodes(self.owner) if start is not None else ())
+            if isinstance(getattr(node, "ctx", None), ast.Store)
+            and start.lineno <= node.lineno < self.seen_at  # type: ignore[union-attr]
+        }
+
+
+def part_of(value: Any, key: Any) -> Any:
+    """An attribute or an item, which config objects let one write either way, or UNKNOWN."""
+    if value is UNKNOWN or type(key) not in _SCALARS:
+        return UNKNOWN
+    if issubclass(type(value), dict) and dict.__contains__(value, key):
+        return revived(dict.__getitem__(value, key))
+    if type(value) in (list, tuple) and type(key) is int:
+        return revived(value[key]) if -len(value) <= key < len(value) else UNKNOWN
+    if issubclass(type(value), Tensor) and key == "shape":
+        return list(value.shape)
+    return inspect.getattr_static(value, key, UNKNOWN) if type(key) is str else UNKNOWN
+
+
+@functools.lru_cache(maxsize=256)
+def _own_nodes(owner: ast.AST) -> list[Any]:
+    """The nodes of this code, less those of the functions and classes that it defines."""
+    nodes = list(ast.iter_child_nodes(owner))
+    for node in nodes:
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            nodes += ast.iter_child_nodes(node)
+    return nodes
+
+
+@functools.lru_cache(maxsize=256)
+def _bound_in(owner: ast.AST) -> set[str]:
+    nodes = _own_nodes(owner)
+    stored = (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return {*stored, *(node.arg for node in nodes if isinstance(node, ast.arg))}
+
+
+def running_scope(stack: StackCopy) -> Scope | None:
+    """The innermost frame of a copied stack, with the others as its callers."""
+    scope = None
+    for frame in reversed(stack):
+        tree, names = tree_of(frame.code.co_filename), frame.names
+        at = _running_node(tree, frame) if tree else None
+        owners = (n for n in ancestors(at) if isinstance(n, (*FUNCTIONS, ast.ClassDef, ast.Module)))
+        owner = next(owners, None)
+        if frame.code.co_name in _COMPREHENSIONS and scope is not None:  # it is part of a caller
+            home = next((each for each in (scope, *scope.callers()) if each.owner is owner), scope)
+            scope, names = home.caller, {**home.names, **names}
+        file = frame.code.co_filename
+        scope = Scope(file, owner or ast.Pass(), at, frame.globals, scope, names, frame.line, True)
+    return scope
+
+
+def _running_node(tree: ast.Module, frame: FrameCopy) -> Any:
+    """The expression that a frame is at. Before Python 3.11 that is its statement, if in doubt."""
+    nodes = _nodes_by_line(tree).get(frame.line, [])
+    if sys.version_info >= (3, 11):
+        positions = frame.code.co_positions()
+        _, line, _, column = next(itertools.islice(positions, frame.instruction // 2, None))
+        exact = [n for n in nodes if (n.end_lineno, n.end_col_offset) == (line, column)]
+        if expressions := [node for node in exact if isinstance(node, ast.expr)]:
+            return expressions[-1]
+    return next((node for node in reversed(nodes) if isinstance(node, ast.stmt)), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _nodes_by_line(tree: ast.Module) -> dict[int, list[Any]]:
+    """The simple statements and the expressions that can run code, outermost first."""
+    lines: dict[int, list[Any]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.stmt, ast.Call, ast.Subscript)) or _is_stored_attribute(node):
+            body = getattr(node, "body", None)
+            last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno  # type: ignore[attr-defined]
+            for line in range(node.lineno, last + 1):  # type: ignore[attr-defined]
+                lines.setdefault(line, []).append(node)
+    return lines
+
+
+def _is_stored_attribute(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+
+
+def calls_at(scope: Scope, callee: Scope | None) -> list[ast.Call]:
+    """The calls that a scope may be making. There are several only where columns are unknown."""
+    if not isinstance(scope.at, ast.stmt):
+        return [scope.at] if isinstance(scope.at, ast.Call) else []
+    heads = [part for part in ast.iter_child_nodes(scope.at) if not isinstance(part, ast.stmt)]
+    calls = [node for head in heads for node in ast.walk(head) if isinstance(node, ast.Call)]
+    if callee is None:
+        return calls
+    instance = revived(callee.names.get("self", UNKNOWN))
+    names = {getattr(callee.owner, "name", ""), type(instance).__name__}
+    return [call for call in calls if called_name(call) in names] or calls[:1] * (len(calls) == 1)
+
+
+def scope_of(definition: Any, caller: Scope | None) -> Scope | None:
+    """The end of a function, class or module of the user's, entered from `caller`."""
+    if type(definition) in (staticmethod, classmethod):
+        definition = definition.__func__
+    definition = definition.fget if type(definition) is property else definition
+    while type(definition) is FunctionType and "__wrapped__" in attributes(definition):
+        definition = attributes(definition)["__wrapped__"]
+    if type(definition) is FunctionType:
+        file, names = definition.__code__.co_filename, definition.__globals__
+    elif issubclass(type(definition), (type, ModuleType)):
+        is_module = type(definition) is ModuleType
+        module = definition if is_module else sys.modules.get(definition.__module__)
+        names = getattr(module, "__dict__", {})
+        file = names.get("__file__") or ""
+    else:
+        return None
+    tree = tree_of(file) if file and is_user_file(file) else None
+    owners = [node for node in ast.walk(tree) if _defines(node, definition)] if tree else []
+    return Scope(file, owners[0], None, names, caller) if len(owners) == 1 else None
+
+
+def _defines(node: Any, definition: Any) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return issubclass(type(definition), type) and node.name == definition.__name__
+    if isinstance(node, ast.FunctionDef) and type(definition) is FunctionType:
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        return first == definition.__code__.co_firstlineno
+    return isinstance(node, ast.Module) and type(definition) is ModuleType

@@ -17,6 +17,8 @@ demo: .venv/has-tool
 	@echo; echo "Next, a rerun finds the exact element. That needs torch, which is a large download."
 	@$(MAKE) --no-print-directory .venv/has-torch
 	$(BIN)/cudatriage run -- $(BIN)/python examples/shifted_labels.py $(FOUND)
+	@echo; echo "Last, a fix is tried on a copy of the script."
+	$(BIN)/cudatriage fix -- $(BIN)/python examples/shifted_labels.py
 
 test: bytecode
 	$(PYTEST) -m "not gpu and not slow"

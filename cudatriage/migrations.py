@@ -11,7 +11,32 @@ if TYPE_CHECKING:
     from cudatriage.probe.files.journal import Journal
 
 # Facts that a team's rule may still name. They count as not measured, so such a rule is undecided.
-RETIRED_FACTS = frozenset({"batch_serial", "seen", "seen_zero"})
+RETIRED_FACTS = frozenset("batch_serial seen seen_zero subtraction_at vocabulary_setting".split())
+# Terms that were once built in, each before any that it uses. A file that names one is given it.
+_RETIRED_TERMS = {
+    "named_like_a_detector": "is_detector or mentions('roi', 'rcnn', 'fastrcnn', 'anchor', "
+    "'proposal', 'ssd', 'detector')",
+    "is_outlier": "surveyed == dataset_size and bad_samples <= 3 and bad_samples * "
+    "100 <= surveyed and value > limit and all_valid_max == limit - 1",
+    "more_classes": "('Raise ' ~ class_setting ~ ' from ' ~ limit ~ ' to at least ' ~"
+    " needed if class_setting else 'Load the model with a num_labels "
+    "of at least ' ~ needed if library == 'transformers' else 'Give "
+    "the model and the loss at least ' ~ needed ~ ' classes') if "
+    "needed is defined and limit is defined",
+    "resize": "'Call ' ~ (resize_on or 'model') ~ '.resize_token_embeddings(' ~"
+    " (tokenizer_size or 'len(tokenizer)') ~ ') after adding tokens' "
+    "~ (', and before the adapter is added. Pass modules_to_save=' ~ "
+    "frozen_tables | list ~ ' in its config, or the new rows stay "
+    "frozen.' if frozen_tables else ', so that there are at least ' ~"
+    " ([needed, tokenizer_size or 0] | max) ~ ' rows.') if needed is "
+    "defined",
+    "match_vocabulary": '("Encode the data with the model\'s own tokenizer, or " ~ '
+    "larger_vocabulary ~ '.' if resizable or tokenizer_size else \"If "
+    "the data's vocabulary has such ids, \" ~ larger_vocabulary ~ '. "
+    "If not, encode the data again with the vocabulary that the model"
+    " was sized for.') if needed is defined",
+    "larger_vocabulary": "'set ' ~ 'vocab_size' ~ ' to at least ' ~ needed if needed is defined",
+}
 # Clues that were once built in. A team's file that names one is given its definition.
 _RETIRED_CLUES: dict[str, dict[str, Any]] = {
     "other-device": {
@@ -82,6 +107,9 @@ def upgrade_signature_files(files: list[dict[str, Any]]) -> None:
         for clue in _tables(file, "clue"):
             if isinstance(clue.get("fact"), str) and "when" not in clue:
                 clue.update(when=clue.pop("fact").replace("-", "_"), quotes=True)
+    for file, (name, term) in itertools.product(old, _RETIRED_TERMS.items()):
+        if name in repr(file) and isinstance(file.get("terms", {}), dict):
+            file["terms"] = {name: term, **file.get("terms", {})}
     defined = [clue.get("id") for file in files for clue in _tables(file, "clue")]
     for file, (name, clue) in itertools.product(old, _RETIRED_CLUES.items()):
         if name not in defined and name in repr(file) and isinstance(file.get("clue", []), list):

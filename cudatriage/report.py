@@ -41,7 +41,31 @@ CauseId = Literal[
     "environment",
     "resources",
 ]
+ChangeKind = Literal[
+    "set-limit",
+    "size-by-largest",
+    "add-shift",
+    "drop-shift",
+    "ignore-value",
+    "truncate",
+    "nearest",
+    "resize-embeddings",
+    "use-logits",
+    "renumber",
+]
 Role = Literal["root", "other", "after-effect"]
+
+
+@dataclass(frozen=True)
+class ProposedChange:
+    """One change to the job that would end the crash. Its `text` is written from the rest."""
+
+    kind: ChangeKind
+    text: str
+    value: int | None = None  # the new setting, the shift, the length or the value to ignore
+    site: Frame | None = None  # the line to change, where that is not the limit's setting
+    objections: tuple[str, ...] = ()  # why it was rejected; empty for one that may be used
+    target: str | None = None  # the option, the keyword or the field of a sample that it acts on
 
 
 @dataclass(frozen=True)
@@ -54,6 +78,8 @@ class Cause:
     in_verdict: bool = False  # the verdict gives the summary already
     restating: tuple[int, ...] = ()  # which of `evidence` only repeat the pinpoint or the verdict
     quoted_data: tuple[str, ...] = ()  # what its texts quote of the user's data, such as a file
+    changes: tuple[ProposedChange, ...] = ()  # all that were weighed, the best first
+    open_question: str | None = None  # what only a person can tell, such as "whether 0 is a class"
 
 
 @dataclass(frozen=True)
@@ -177,6 +203,32 @@ class NextStep:
 
 
 @dataclass(frozen=True)
+class TriedChange:
+    """One change that `fix` considered."""
+
+    change: ProposedChange
+    kept: bool
+    why: str
+    patch: str | None = None  # of this change alone, if it was tried
+    command: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    """What came of `cudatriage fix`. Only one that held has a patch or a command."""
+
+    outcome: Literal["held", "failed", "declined"]
+    summary: str
+    patch: str | None = None  # a unified diff, for `git apply` in the working folder
+    command: tuple[str, ...] | None = None  # the one to use from now on, if it differs
+    changes: tuple[TriedChange, ...] = ()
+    effects: tuple[str, ...] = ()  # what the ops get under the change, in numbers
+    consequences: tuple[str, ...] = ()  # what else the user must see to
+    next_cause: Cause | None = None  # of a further fault, which could not be mended
+    applied: bool = False
+
+
+@dataclass(frozen=True)
 class Report:
     schema_version: int = SCHEMA_VERSION
     tool_version: str = VERSION
@@ -199,6 +251,7 @@ class Report:
     excerpt: tuple[str, ...] = ()  # the log around the crash, floods folded
     run_dir: str | None = None
     files: tuple[FileChange, ...] = ()  # what the attempts touched
+    fix: Fix | None = None
 
     def to_dict(self) -> dict[str, Any]:
         plain: dict[str, Any] = json.loads(self.to_json())

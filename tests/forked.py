@@ -36,7 +36,7 @@ from pathlib import Path
 
 from tests.fork_server import replace_environment, server
 
-COMMANDS = ("run", "scan", "watch", "replay")
+COMMANDS = ("run", "fix", "scan", "watch", "replay")
 _READ_AT_START = ("PYTHON", "TORCH", "OMP_", "LANG", "LC_")
 _HANDLED = {"PYTHONPATH", "PYTHONUNBUFFERED", "TORCH_COMPILE_DISABLE"}
 _real_spawn = os.posix_spawn
@@ -121,8 +121,12 @@ def python(command, env):
         importlib.import_module("sitecustomize")
     script.__file__, script.__builtins__ = os.path.abspath(command[1]), builtins
     sys.path.insert(0, os.path.dirname(script.__file__))
-    code = compile(Path(script.__file__).read_bytes(), script.__file__, "exec")
-    _run_to_exit(exec, code, vars(script))
+    _run_to_exit(_run_file, script)
+
+
+def _run_file(script):
+    sys.audit("cpython.run_file", script.__file__)
+    exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
 
 
 def _spawn(path, command, env, *, file_actions=(), **options):

@@ -12,7 +12,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "cudatriage"
 BASICS = ("errors", "files", "migrations", "shell", "version")
 PROTOCOL = "probe.protocol"
-STAGES = ("report", "facts", "logs", "runner", "diagnosis", "views", "probe")
+STAGES = ("report", "facts", "logs", "runner", "diagnosis", "views", "patches", "probe")
 MAY_IMPORT = {
     "report": (PROTOCOL,),
     "facts": (PROTOCOL,),
@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "runner": ("facts", PROTOCOL, "probe.files"),
     "diagnosis": ("facts", "report", PROTOCOL),
     "views": ("report", PROTOCOL),
+    "patches": ("report", PROTOCOL),
     "api": STAGES,
     "cli": (*STAGES, "api"),
     "integrations": (*STAGES, "api"),

@@ -38,6 +38,7 @@ def blocks(page, language):
     [
         ("README.md", "docs/pinpoint.md"),  # the second replays the capsule of the first
         ("docs/logs.md",),
+        ("docs/fix.md",),
         ("docs/scan.md",),
         ("docs/watch.md",),
     ],
@@ -59,7 +60,7 @@ def test_commands_print_what_the_page_shows(tmp_path, pages):
                 text=True,
             )
             printed = done.stdout + done.stderr
-            assert done.returncode == 1, printed
+            assert done.returncode == int(" fix " not in command), printed
             if not shown:
                 assert "is -1, but cross_entropy needs 0 to 9" in printed
             assert set(shown.splitlines()) - {*printed.splitlines(), "  ..."} == set()
@@ -107,7 +108,7 @@ def test_every_command_in_the_manual_is_accepted():
         subcommand(name).make_context(name, arguments)  # raises on an unknown option or choice
 
 
-@pytest.mark.parametrize("name", ["read", "run", "scan", "watch", "env", "replay"])
+@pytest.mark.parametrize("name", ["read", "run", "fix", "scan", "watch", "env", "replay"])
 def test_the_reference_has_each_option_of_a_command_and_no_other(name):
     page = text_of("docs/reference/commands.md")
     shared, _, table = page.partition("## Options")[2].partition("\n| Option |")

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from cudatriage import views
+from cudatriage import shell, views
 from cudatriage.api.read_logs import gather
 from cudatriage.diagnosis import signature_files
 from cudatriage.diagnosis.database import Database
@@ -20,10 +20,11 @@ from cudatriage.facts.log_facts import LogFacts, SavedReport
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
 from cudatriage.files import write_atomically
 from cudatriage.logs.input.sources import Source, open_log
+from cudatriage.patches.writers import can_be_written
 from cudatriage.probe.protocol import debug_log
 from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.settings import Conditions
-from cudatriage.report import Report
+from cudatriage.report import NextStep, Report
 from cudatriage.runner.attempt_files import touched_files
 from cudatriage.runner.command import own_resume_option, rerun_line
 from cudatriage.runner.folder import OWN_NAMES, RunFolder
@@ -53,7 +54,23 @@ def report_of(judgement: Judgement, command: tuple[str, ...], database: Database
     report = summarize(judgement, rerun_with)
     if first.conditions.mode == "scan":
         report = with_scan(report, first, database, rerun_with, own_resume_option(command))
-    return dataclasses.replace(report, command=command)
+    report = dataclasses.replace(report, command=command)
+    return dataclasses.replace(report, next_step=_offering_fix(report))
+
+
+def _offering_fix(report: Report) -> NextStep | None:
+    """The next step, with the command for `fix` where there is a change that it can try."""
+    step, cause = report.next_step, next((c for e in report.events[:1] for c in e.causes), None)
+    if step is None or step.command or not report.command:
+        return step
+    if (
+        cause is None
+        or cause.open_question
+        or not any(can_be_written(each, report) for each in cause.changes)
+    ):
+        return step
+    text = f"{step.text} This tries that for you, on copies of your files:"
+    return NextStep(text, shell.join(["cudatriage", "fix", "--", *report.command]), gives_fix=True)
 
 
 def read_run_folder(path: Path, database: Database | None = None) -> Report:

@@ -17,7 +17,7 @@ from cudatriage.version import VERSION
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-COMMANDS = ("read", "run", "scan", "watch", "env", "replay", "signatures")
+COMMANDS = ("read", "run", "fix", "scan", "watch", "env", "replay", "signatures")
 OWN_OPTIONS = ("-h", "--help", "--version")
 INTERRUPTED = 130
 
@@ -65,6 +65,7 @@ def cli() -> None:
       cudatriage crash.log -o report.html      and write a page to attach to an issue
       python -u train.py 2>&1 | cudatriage --tee
       cudatriage run -- python train.py        rerun it and find the exact element
+      cudatriage fix -- python train.py        and try a change that mends it
       cudatriage scan -- python train.py       list every bad sample, without training
       cudatriage watch -- python train.py      leave it on, and the first crash explains itself
     """
@@ -72,7 +73,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     # `run` passes on the job's status, so its own failures need one that jobs rarely use.
-    failure = 125 if sys.argv[1:2] in (["run"], ["scan"], ["watch"]) else 2
+    failure = 125 if sys.argv[1:2] in (["run"], ["fix"], ["scan"], ["watch"]) else 2
     try:
         sys.exit(cli.main(prog_name="cudatriage", standalone_mode=False))
     except TriageError as error:

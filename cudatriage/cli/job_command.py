@@ -86,12 +86,12 @@ def check_job(job: tuple[str, ...], output: Output, *inputs: Path) -> None:
 def run_and_report(request: Request, output: Output) -> int:
     outer = Settings.inherited()
     if outer is not None and outer.supervised:
-        _say(f"Joining the run in {outer.run_dir}, whose options apply.")
+        say(f"Joining the run in {outer.run_dir}, whose options apply.")
         report, status = join(request.command, outer, request.database)
         spare_files(outer, output.files)
         output.save(report)
         return status
-    for report, status in rerun(request, _say):  # noqa: B007
+    for report, status in rerun(request, say):  # noqa: B007
         with contextlib.suppress(TriageError):  # said once, below
             output.save(report)
     with contextlib.suppress(OSError):  # a lost standard error must not hide the job's status
@@ -99,7 +99,7 @@ def run_and_report(request: Request, output: Output) -> int:
     return status
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     with contextlib.suppress(OSError):
         click.echo(f"cudatriage: {views.printable(text)}", err=True)
 

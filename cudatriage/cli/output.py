@@ -22,6 +22,7 @@ FORMAT_BY_EXTENSION = {
     ".md": "markdown",
     ".txt": "text",
     ".csv": "csv",
+    ".patch": "patch",
 }
 
 
@@ -104,7 +105,7 @@ def output_options(command: Callable[..., int]) -> Callable[..., int]:
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Also write the report to FILE (.html, .json, .md, .txt or .csv). Repeatable.",
+        help="Also write the report to FILE (.html, .json, .md, .txt, .csv or .patch). Repeatable.",
     )
     @signatures_option
     @click.option(

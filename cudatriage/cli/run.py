@@ -1,7 +1,10 @@
 """`cudatriage run`: rerun a command with the probe."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,51 +25,77 @@ from cudatriage.probe.protocol.settings import Settings
 from cudatriage.runner.supervisor import Limits
 
 
+def run_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the options of `run`. The command receives the request that they make, and `output`."""
+
+    @job_options
+    @click.option(
+        "--log",
+        type=click.Path(path_type=Path),
+        metavar="CRASH.log",
+        help="The log of the original crash, to tell whether the same failure came back.",
+    )
+    @click.option("--timeout", type=positive, metavar="S", help="End an attempt after S seconds.")
+    @click.option(
+        "--grace",
+        type=positive,
+        default=Limits.grace,
+        show_default=True,
+        metavar="S",
+        help="Seconds between TERM and KILL, for the job to save a checkpoint.",
+    )
+    @click.option(
+        "--max-memory",
+        type=positive,
+        metavar="GB",
+        help="End a CPU attempt that takes more than this.",
+    )
+    @click.option(
+        "--trace",
+        type=click.Choice(["auto", "always", "never"]),
+        default="auto",
+        help="Run again to find where the bad value came from. auto: only if that is quick.",
+    )
+    @click.option(
+        "--resume",
+        is_flag=True,
+        help="Continue a Trainer or Lightning job from its newest checkpoint.",
+    )
+    @run_dir_option
+    @output_options
+    @job_argument
+    @functools.wraps(command)
+    def with_request(
+        job: tuple[str, ...],
+        settings: Settings,
+        log: Path | None,
+        timeout: float | None,
+        grace: float,
+        max_memory: float | None,
+        trace: str,
+        resume: bool,
+        run_dir: Path | None,
+        output: Output,
+        signature_dirs: tuple[Path, ...],
+        **rest: Any,
+    ) -> int:
+        logs = [log] if log else []
+        check_job(job, output, *logs)
+        database = signature_files.load(signature_dirs)
+        limits = Limits(timeout, grace, int(max_memory * 2**30) if max_memory else None)
+        original = read_logs(logs, database) if log else None
+        settings = dataclasses.replace(settings, resume=resume, first_trace=trace != "never")
+        request = Request(
+            job, settings, limits, database, trace, run_dir, original, log_files(logs)
+        )
+        return command(request, output, **rest)
+
+    return with_request
+
+
 @click.command("run", context_settings=NO_INTERSPERSED)
-@job_options
-@click.option(
-    "--log",
-    type=click.Path(path_type=Path),
-    metavar="CRASH.log",
-    help="The log of the original crash, to tell whether the same failure came back.",
-)
-@click.option("--timeout", type=positive, metavar="S", help="End an attempt after S seconds.")
-@click.option(
-    "--grace",
-    type=positive,
-    default=Limits.grace,
-    show_default=True,
-    metavar="S",
-    help="Seconds between TERM and KILL, for the job to save a checkpoint.",
-)
-@click.option(
-    "--max-memory", type=positive, metavar="GB", help="End a CPU attempt that takes more than this."
-)
-@click.option(
-    "--trace",
-    type=click.Choice(["auto", "always", "never"]),
-    default="auto",
-    help="Run again to find where the bad value came from. auto: only if that is quick.",
-)
-@click.option(
-    "--resume", is_flag=True, help="Continue a Trainer or Lightning job from its newest checkpoint."
-)
-@run_dir_option
-@output_options
-@job_argument
-def command(
-    job: tuple[str, ...],
-    settings: Settings,
-    log: Path | None,
-    timeout: float | None,
-    grace: float,
-    max_memory: float | None,
-    trace: str,
-    resume: bool,
-    run_dir: Path | None,
-    output: Output,
-    signature_dirs: tuple[Path, ...],
-) -> int:
+@run_options
+def command(request: Request, output: Output) -> int:
     """Rerun COMMAND, unedited, and find the exact element that trips the assert.
 
     \b
@@ -74,11 +103,4 @@ def command(
       cudatriage run -- python train.py
       cudatriage run --log crash.log -o report.html -- torchrun --nproc-per-node 4 train.py
     """
-    logs = [log] if log else []
-    check_job(job, output, *logs)
-    database = signature_files.load(signature_dirs)
-    limits = Limits(timeout, grace, int(max_memory * 2**30) if max_memory else None)
-    original = read_logs(logs, database) if log else None
-    settings = dataclasses.replace(settings, resume=resume, first_trace=trace != "never")
-    request = Request(job, settings, limits, database, trace, run_dir, original, log_files(logs))
     return run_and_report(request, output)

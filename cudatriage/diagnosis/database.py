@@ -73,6 +73,7 @@ class CauseRule(StrictTable, frozen=True):
     rewords: bool = False  # it takes the place of the signature's own cause, and goes no higher
     # The rules that it goes before. Once loaded, this holds all that those go before as well.
     overrides: tuple[str, ...] = ()
+    is_reading: bool = False  # it stands for the cause that was read from the measurements
     tentative: bool = False  # its words already say what is not known
     unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
 

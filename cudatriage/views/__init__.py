@@ -15,11 +15,13 @@ __all__ = ["printable", "render", "render_inline", "show"]
 
 
 def render(report: Report, format: str, redact: bool = True) -> str:
-    """The report as "text", "json", "csv", "markdown" or "html". Only the last two are redacted."""
+    """Give "text", "json", "csv", "patch", "markdown" or "html". The last two are redacted."""
     if format == "text":
         return render_text(report, Terminal())
     if format == "json":
         return report.to_json()
+    if format == "patch":  # `git apply` refuses the comment, so no older patch passes for this one
+        return (report.fix and report.fix.patch) or "# There is no patch. The report says why.\n"
     if format == "csv":
         from cudatriage.views.spreadsheet import render_csv
 

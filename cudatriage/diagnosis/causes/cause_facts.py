@@ -14,6 +14,7 @@ from cudatriage.probe.protocol.pinpoint import (
     format_number,
 )
 from cudatriage.probe.protocol.records import Finding, Measurements
+from cudatriage.report import Cause
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -58,6 +59,8 @@ class CauseFacts(Measurements):
 
     loss_climb: str | None = None  # from what to what the loss rose before it overflowed
     learning_rate: Number | None = None
+
+    reading: Cause | None = None  # what diagnosis/fixes/ makes of the measurements
 
     # Each of these holds the words that show it.
     diverged: str | None = None
@@ -113,6 +116,8 @@ def facts_of(finding: Finding, audited: bool) -> CauseFacts:
     if source := pin.source:
         facts.row, facts.is_copy = _row(source), source.is_copy
         facts.token, facts.added_by = source.token, source.added_by
+    if pin.limit_setting is not None and pin.limit_setting.value == pin.limit:
+        facts.class_setting = pin.limit_setting.name
     if origin is not None:
         facts.origin_op, facts.origin_at = origin.op, short_place(origin)
         facts.origin_before, facts.origin_after = origin.before, origin.after

@@ -3,9 +3,9 @@
 Each rule applies, does not apply, or is undecided because it needs a fact that was not measured.
 Those that apply are put in order by what each `overrides`, and the first for each cause id stands.
 
-Take a label of 12 for 10 classes. `too-few-classes` applies. `few-bad-labels` overrides it, and
-asks how many samples are bad. If one of 900 is, it applies and goes first. If the dataset could
-not be read, it is undecided: `too-few-classes` then leads, and its fix says that it is not certain.
+Take a loss's input of 1.5. The rule for raw scores applies. `bce-input-from-the-data` overrides it,
+and asks whether the loader delivered that value. If so, it applies and goes first. If nobody could
+tell, it is undecided: the other rule then leads, and its fix says that it is not certain.
 """
 
 import dataclasses
@@ -99,6 +99,8 @@ class CauseEngine:
         }
 
     def _apply(self, rule: CauseRule, inherited: tuple[str, ...]) -> RankedCause | None:
+        if rule.is_reading:
+            return self._reading(rule)
         if not all(self._evidence(self.database.clues[name]) for name in rule.needs):
             return None
         if rule.when and not self._value(rule):
@@ -109,6 +111,20 @@ class CauseEngine:
         clues = tuple(dict.fromkeys(rule.clues + inherited))
         worded = SignatureCause(rule.id, summary, check or "", fix, clues)
         return self._with_clues(worded)._replace(rule=rule)
+
+    def _reading(self, rule: CauseRule) -> RankedCause | None:
+        read = self.facts.reading
+        if read is None:
+            return None
+        ranked = self._with_clues(
+            SignatureCause(read.id, read.summary, "", read.fix or "", rule.clues)
+        )
+        shown = ranked.cause
+        quoted = tuple(dict.fromkeys(read.quoted_data + shown.quoted_data))
+        cause = dataclasses.replace(
+            read, evidence=shown.evidence, restating=shown.restating, quoted_data=quoted
+        )
+        return ranked._replace(cause=cause, rule=rule)
 
     def _value(self, holder: CauseRule | Clue) -> Any:
         terms = self._terms.known if holder.unmeasured_is_absent else self._terms

@@ -68,11 +68,6 @@ class Terms(CauseFacts):
         return self.mentions("token", "word", "wte", "vocab", "lm")
 
     @property
-    def named_like_a_detector(self) -> bool:
-        words = ("roi", "rcnn", "fastrcnn", "anchor", "proposal", "ssd", "detector")
-        return bool(self.mentions(*words)) or self.is_detector
-
-    @property
     def position_name(self) -> str | None:
         """The name around the op that suggests positions, as `pos_emb` does."""
         words = ("position", "positional", "pos", "wpe", "rotary", "rope", "cache")
@@ -163,16 +158,6 @@ class Terms(CauseFacts):
         return self.family == "class-target" or not self.known.is_computed
 
     @property
-    def is_outlier(self) -> bool:
-        """Whether at most 3 samples, and 1 in 100, are bad, while the others fill the classes."""
-        if self.limit is None or not _at_least(self.value, self.limit + 1):
-            return False
-        read, bad = self.surveyed, self.bad_samples
-        if read is None or bad is None or read != self.dataset_size:
-            return False
-        return bad <= 3 and bad * 100 <= read and self.all_valid_max == self.limit - 1
-
-    @property
     def is_resizable_for_it(self) -> bool:
         """Whether the token was added to the tokenizer, and the model can grow a row for it."""
         if not self.resizable or self.needed is None or self.limit is None:
@@ -190,7 +175,7 @@ class Terms(CauseFacts):
     remedies: ClassVar[dict[str, str]] = {
         "sqrt": "Keep its argument above 0, as in sqrt(x + 1e-12)",
         "rsqrt": "Keep its argument above 0, as in rsqrt(x + 1e-12)",
-        "log": "Keep its argument above 0, or use log_softmax or logsigmoid",
+        "log": "Keep its argument above 0 (after a softmax or a sigmoid, use their log forms)",
         "div": "Keep the divisor away from 0, and handle the empty case",
         "pow": "Keep the base above 0 where the exponent is fractional or negative",
         "acos": "Keep its argument strictly between -1 and 1",
@@ -214,14 +199,9 @@ class Terms(CauseFacts):
         return int(largest + 1)
 
     @property
-    def more_classes(self) -> str | None:
-        if self.needed is None or self.limit is None:
-            return None
-        if self.class_setting:
-            return f"Raise {self.class_setting} from {self.limit} to at least {self.needed}"
-        if self.library == "transformers":
-            return f"Load the model with a num_labels of at least {self.needed}"
-        return f"Give the model and the loss at least {self.needed} classes"
+    def valid_range(self) -> str:
+        """What the op needs, less the negative indices that it would silently wrap."""
+        return f"0 to {self.limit - 1}" if self.limit else self.requirement
 
     @property
     def table(self) -> str:
@@ -242,38 +222,6 @@ class Terms(CauseFacts):
         if self.value is None:
             return None
         return f"Token {self.value} ({self.token})" if self.token else f"Token {self.value}"
-
-    @property
-    def resize(self) -> str | None:
-        if self.needed is None:
-            return None
-        model, size = self.resize_on or "model", self.tokenizer_size or "len(tokenizer)"
-        call = f"Call {model}.resize_token_embeddings({size}) after adding tokens"
-        if self.frozen_tables:
-            return (
-                f"{call}, and before the adapter is added. Pass modules_to_save="
-                f"{list(self.frozen_tables)} in its config, or the new rows stay frozen."
-            )
-        rows = max(self.needed, self.tokenizer_size or 0)
-        return f"{call}, so that there are at least {rows} rows."
-
-    @property
-    def larger_vocabulary(self) -> str | None:
-        if self.needed is None:
-            return None
-        return f"set {self.vocabulary_setting or 'vocab_size'} to at least {self.needed}"
-
-    @property
-    def match_vocabulary(self) -> str | None:
-        """A model that is written from scratch has no tokenizer of its own to go back to."""
-        if self.larger_vocabulary is None:
-            return None
-        if self.resizable or self.tokenizer_size:
-            return f"Encode the data with the model's own tokenizer, or {self.larger_vocabulary}."
-        return (
-            f"If the data's vocabulary has such ids, {self.larger_vocabulary}. If not, encode the "
-            "data again with the vocabulary that the model was sized for."
-        )
 
     @property
     def origin_name(self) -> str | None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts, facts_of, short_place
 from cudatriage.diagnosis.causes.engine import CauseEngine
+from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.database import Database
+from cudatriage.diagnosis.fixes.readings import read_cause
 from cudatriage.facts.log_facts import LogFacts
 from cudatriage.probe.protocol.pinpoint import Family, Pinpoint
 from cudatriage.probe.protocol.records import Finding
@@ -71,6 +73,8 @@ def _causes(
     """The causes, and what went wrong with any rule."""
     if not any(facts.family in rule.families for rule in database.rules if "run" in rule.sources):
         facts = dataclasses.replace(facts, family="other-assert")  # a custom check's own choice
+    terms = Terms(**vars(facts)).known
+    facts = dataclasses.replace(facts, reading=read_cause(finding.pinpoint, terms))
     engine = CauseEngine(database, "run", facts, finding.message, finding.frames, logs=logs)
     causes = [ranked.cause for ranked in engine.ranked()]
     if causes and causes[0].evidence:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cudatriage.diagnosis.database import Database
+from cudatriage.diagnosis.fixes.spoiled_training import counted_checks, harms, unreached_outputs
 from cudatriage.diagnosis.from_runs.audit_totals import audit_of, group_of, merged_loader
 from cudatriage.diagnosis.from_runs.finding_report import explain
 from cudatriage.diagnosis.from_runs.original_log import HOW_TO_RESUME
@@ -62,6 +63,8 @@ def with_scan(
     also = also[MOST_IN_VERDICT:] if is_in_verdict else also
     if left_out and is_in_verdict:
         next_step = _step_after_part(word, rerun_with)
+    counted = [] if reports or audit.groups else counted_checks(audit.loaders)
+    spoiled = [*harms(counted), *unreached_outputs(counted)]
     report = dataclasses.replace(
         base,
         source="scan",
@@ -70,7 +73,7 @@ def with_scan(
         next_step=(word == "too-old" and base.next_step) or next_step,
         events=(),
         pinpoint=None,
-        warnings=(*base.warnings, *also[:MOST_WARNINGS], *_early_end(word, sentence)),
+        warnings=(*spoiled, *base.warnings, *also[:MOST_WARNINGS], *_early_end(word, sentence)),
     )
     return _with_findings(report, reports)
 

@@ -131,7 +131,6 @@ class JobSettings:
     """What the job's own objects say. A setting is named only where its value is the op's limit."""
 
     class_setting: str | None = None  # such as "--num-classes"
-    vocabulary_setting: str | None = None
     library: str | None = None  # the package that called the op, where the user's code did not
     resizable: bool = False  # the model has resize_token_embeddings
     padding_row: int | None = None  # the running table's padding_idx

@@ -48,6 +48,8 @@ class Settings:
     max_idle: float = 60.0  # seconds for which `scan` lets a job show nothing new
     resume: bool = False
     first_trace: bool = True  # trace the likeliest steps in the first attempt
+    # For a trial of a fix: the path of each edited copy, by the real path of its original.
+    edited_files: dict[str, str] | None = None
 
     @property
     def key(self) -> str:
@@ -57,7 +59,8 @@ class Settings:
     @property
     def disposable(self) -> bool:
         """Whether the files that this attempt writes are worthless on any device."""
-        return self.keep_going or self.mode == "scan" or self.attempt > 1
+        is_trial = self.edited_files is not None
+        return self.keep_going or self.mode == "scan" or self.attempt > 1 or is_trial
 
     @property
     def is_hands_off(self) -> bool:

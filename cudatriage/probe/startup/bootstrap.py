@@ -35,6 +35,10 @@ def start() -> None:
     if settings is not None and identity.program().partition(".")[0] != "cudatriage":
         debug_log.write_to(settings.run_dir)
         _Hooks(settings).install()
+        if settings.edited_files and HAS_AUDIT_EVENTS:
+            from . import overlay
+
+            overlay.install(settings.edited_files)
 
 
 def _lead_path(variables: Any) -> None:

@@ -1,0 +1,1 @@
+"""Reads a cause from what was measured, and chooses a change that would not spoil training."""

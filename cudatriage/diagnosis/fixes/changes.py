@@ -1,0 +1,189 @@
+"""Makes each kind of change: its sentence, and what the census holds against it.
+
+A change may lead only if nothing is held against it. Afterwards every value must be in range with
+no negative index, no value may land on one that the job reserves, no class may be dropped, and no
+table may grow to swallow a few strays.
+
+Take labels 1, 2, 3 and 5, and a head of `num_classes + 1` = 5 outputs. Subtracting 1 ends the
+crash, but the 5 then becomes 4, which is the extra class. So that change is rejected, with those
+words, and raising `num_classes` to 6 is not.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from cudatriage.diagnosis.causes.cause_facts import short_place
+from cudatriage.diagnosis.fixes.mismatch import Mismatch
+from cudatriage.probe.protocol.limit_setting import LimitSetting
+from cudatriage.probe.protocol.pinpoint import Frame, Link
+from cudatriage.report import ProposedChange
+
+_MOST_SPARE_ROWS = 1000  # for each row that is used
+
+
+def raise_limit(found: Mismatch) -> ProposedChange:
+    """Make the limit large enough for the largest value."""
+    terms, setting = found.terms, found.setting
+    needed = max(found.values[-1] + 1, (terms.class_count or 0) if terms.is_label else 0)
+    # Classes that the code adds must stay beyond the real ones.
+    new = needed - min(found.extra, 0)
+    is_by_largest = setting is not None and setting.counts in ("distinct", "largest")
+    is_too_low = setting is not None and setting.counts == "largest" and found.limit > setting.value
+    change = ProposedChange(
+        "size-by-largest" if is_by_largest and not is_too_low else "set-limit",
+        _raising(found, setting, new) if setting else _raising_unknown(found, needed),
+        new,
+    )
+    takes_labels = setting is None and terms.library == "transformers" and terms.is_given_label
+    return dataclasses.replace(
+        change,
+        objections=tuple(_against_raising(found, needed)),
+        target="num_labels" if takes_labels else None,
+    )
+
+
+def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
+    place = _place(setting) or (found.pin.limit_origin and short_place(found.pin.limit_origin[-1]))
+    name, at = setting.name or "the number", f" at {place}" if place else ""
+    if setting.kind == "count":
+        if setting.counts == "items" or (
+            setting.counts == "largest" and found.limit > setting.value
+        ):
+            return f"Make the count{at} give at least {new}, by taking it over all the data"
+        return f"Size it by the largest value plus 1{at}, which gives {new}"
+    if setting.kind == "default":
+        return f"Pass {name}={new}{at}, in place of the default of {setting.value}"
+    if setting.is_list:
+        return f"Add what is missing to {name}{at}, so that it lists at least {new}"
+    void = f" ({setting.overwrites} has no effect, as that line overwrites it)"
+    return (
+        f"Raise {name} from {setting.value} to at least {new}"
+        f"{'' if setting.typed else at}{void if setting.overwrites else ''}"
+    )
+
+
+def _raising_unknown(found: Mismatch, needed: int) -> str:
+    terms, built = found.terms, found.pin.limit_origin[:1]
+    if terms.class_setting and terms.is_label:
+        return f"Raise {terms.class_setting} from {found.limit} to at least {needed}"
+    if terms.is_unknown_token:
+        return f"Give the model a vocab_size of at least {needed}"
+    if terms.library == "transformers" and terms.is_label:
+        return f"Load the model with a num_labels of at least {needed}"
+    where = f", where {short_place(built[0])} builds it" if built else ""
+    if terms.is_label:
+        return f"Give the model and the loss at least {needed} classes{where}"
+    return f"Give {terms.table} at least {needed} rows{where}"
+
+
+def _place(setting: LimitSetting) -> str | None:
+    return short_place(Frame(setting.file, setting.line)) if setting.file and setting.line else None
+
+
+def _against_raising(found: Mismatch, needed: int) -> Iterator[str]:
+    if found.values[0] < 0:
+        yield f"{found.values[0]} would still be negative."
+    if found.are_strays:
+        yield f"It would add {needed - found.limit} classes or rows for a few stray values."
+    elif found.distinct and needed > _MOST_SPARE_ROWS * max(found.distinct, found.limit):
+        yield f"It would make {needed} rows for {found.distinct} values."
+    written = (each.value for each in (found.census and found.census.constants) or ())
+    if found.setting and found.limit in found.bad_values and found.limit in written:
+        yield f"The job writes {found.limit} itself, and may write the new limit in the same way."
+
+
+def add_shift(found: Mismatch, amount: int) -> ProposedChange:
+    """Move every value by the same amount, where the data is read."""
+    verb = f"Subtract {-amount} from" if amount < 0 else f"Add {amount} to"
+    what = "labels" if found.terms.is_label else "ids"
+    text = f"{verb} the {what} in {found.terms.dataset}, and in every other split"
+    against = list(_against_moving(found, amount))
+    against += [
+        f"{value} would become {value + amount}, {found.reserved[value + amount]}."
+        for value in found.values
+        if value + amount in found.reserved
+    ][:1]
+    if not found.shows_every_class:
+        against.append("Not all of the data was read, so it may hold a value that cannot move.")
+    if (found.terms.class_count or 0) > found.limit:
+        against.append(f"The dataset lists {found.terms.class_count} classes.")
+    field = str(found.terms.field[0]) if len(found.terms.field) == 1 else None
+    return ProposedChange("add-shift", text, amount, objections=tuple(against), target=field)
+
+
+def drop_shift(found: Mismatch, origin: Link, amount: int) -> ProposedChange:
+    """Take out a line's `+ amount`."""
+    text = f"Remove the {'subtraction' if amount < 0 else 'addition'} at {short_place(origin)}"
+    site = Frame(origin.file, origin.line, code=origin.code)
+    return ProposedChange("drop-shift", text, amount, site, tuple(_against_moving(found, -amount)))
+
+
+def _against_moving(found: Mismatch, amount: int) -> Iterator[str]:
+    for value in dict.fromkeys((found.values[0], found.values[-1])):
+        if not 0 <= value + amount < found.limit:
+            yield f"{value} would become {value + amount}, which is out of range."
+
+
+def ignore(found: Mismatch) -> ProposedChange:
+    """Leave the value out of the loss."""
+    terms, value = found.terms, found.value
+    if terms.library == "transformers" and terms.ignored is not None:
+        text = f"Drop the rows labelled {value} from {terms.dataset}"
+        text += f", or map that label to {terms.ignored}"
+    elif terms.loss_class and terms.loss_can_ignore:
+        text = f"Pass ignore_index={value} to {terms.loss_class}"
+    elif terms.loss_class:
+        text = (
+            f"{terms.loss_class} has no ignore_index. If {value} is a class, give it a number from "
+            f"0 to {found.limit - 1} in {terms.dataset}. If it is void, set it to 0 and leave "
+            "those pixels out with a masked loss"
+        )
+    elif terms.ignored is not None:
+        text = f"Pass ignore_index={value} to the loss"
+    else:
+        text = (
+            f"Set keep = {terms.name} != {value}, pass {terms.name}.masked_fill(~keep, 0), and "
+            "multiply the result by keep"
+        )
+    return ProposedChange(
+        "ignore-value", text, value, found.pin.site, tuple(_against_ignoring(found))
+    )
+
+
+def _against_ignoring(found: Mismatch) -> Iterator[str]:
+    if others := [value for value in found.bad_values if value != found.value]:
+        yield f"{others[0]} would still be out of range."
+    if found.shows_every_class and found.distinct == found.limit - max(found.extra, 0):
+        yield f"It would drop a class: the data has only {found.distinct} values in all."
+    in_use = [each.value for split in found.splits for each in split.values]
+    if found.terms.ignored in in_use:
+        yield f"The data also holds {found.terms.ignored}, which would no longer be ignored."
+
+
+def truncate(found: Mismatch) -> ProposedChange:
+    """Keep each input within the table of positions."""
+    text = (
+        f"Set {found.terms.length_setting} to {found.limit} or less"
+        if found.terms.length_setting
+        else f"Keep the input, with any generated tokens, within {found.limit} positions "
+        "(truncate, or lower max_new_tokens)"
+    )
+    return ProposedChange("truncate", text, found.limit, target=found.terms.length_setting)
+
+
+def resize_embeddings(found: Mismatch) -> ProposedChange:
+    """Give a trained model a row for each token that was added to its tokenizer."""
+    terms = found.terms
+    rows = max(found.values[-1] + 1, terms.tokenizer_size or 0)
+    call = f"{terms.resize_on or 'model'}.resize_token_embeddings"
+    text = f"Call {call}({terms.tokenizer_size or 'len(tokenizer)'}) after adding tokens"
+    if terms.frozen_tables:
+        text += (
+            f", and before the adapter is added. Pass modules_to_save={list(terms.frozen_tables)} "
+            "in its config, or the new rows stay frozen"
+        )
+    else:
+        text += f", so that there are at least {rows} rows"
+    # With an adapter, or inside a wrapper, the call alone is not the whole change.
+    is_plain = not terms.frozen_tables and not terms.resize_on
+    return ProposedChange("resize-embeddings", text, rows, target="model" if is_plain else None)

@@ -1,0 +1,140 @@
+"""Finds what a scan can prove to be amiss in a job that does not crash.
+
+These are what a hasty fix leaves behind: the crash is gone, and the training is wrong.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cudatriage.diagnosis.causes.cause_facts import short_place
+from cudatriage.probe.protocol.census import Census
+from cudatriage.probe.protocol.scan_results import FieldCheck
+from cudatriage.report import AuditLoader
+
+_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss", "one_hot")
+_ELEMENTS_PER_VALUE = 10  # at which the values that were seen are taken to be all that there are
+_MOST_CLASSES = 100  # a census lists every value only up to here
+
+
+class Counted(NamedTuple):
+    """One check of one loader, over all of its data."""
+
+    loader: AuditLoader
+    check: FieldCheck
+    census: Census
+    limit: int
+
+    @property
+    def values(self) -> set[int]:
+        return {each.value for each in self.census.values if -self.limit <= each.value < self.limit}
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether every value is listed, and each occurs so often that no other is likely to."""
+        elements = sum(each.elements for each in self.census.values)
+        distinct = self.census.distinct or 0
+        is_listed = self.census.is_whole and 0 < distinct <= _MOST_CLASSES
+        return is_listed and elements >= _ELEMENTS_PER_VALUE * distinct
+
+    @property
+    def where(self) -> str:
+        op = "indexing" if self.check.op.startswith(("__", "index_put")) else self.check.op
+        return f"{op} at {short_place(self.check.site)}" if self.check.site else op
+
+
+def counted_checks(loaders: Sequence[AuditLoader]) -> list[Counted]:
+    return [
+        Counted(loader, check, check.census, check.limit)
+        for loader in loaders
+        for check in loader.checks
+        if check.census and check.limit and not check.sizes_only
+    ]
+
+
+def harms(counted: Sequence[Counted]) -> list[str]:
+    """Describe each way in which the job now trains on other things than its data says."""
+    return list(dict.fromkeys([*_wraps(counted), *_clashes(counted), *_unlike_splits(counted)]))
+
+
+def unreached_outputs(counted: Sequence[Counted]) -> Iterator[str]:
+    """Describe each loss with several outputs that no label reaches. One is often kept spare."""
+    vocabularies = {each.limit for each in counted if each.check.op == "embedding"}
+    for splits in _by_place(counted):
+        first = splits[0]
+        if first.check.op in _LOSSES and first.limit not in vocabularies and first.is_saturated:
+            reached = set().union(*(each.values for each in splits))
+            if first.limit - len(reached) > 1 and all(each.census.is_whole for each in splits):
+                yield (
+                    f"No label ever reaches {first.limit - len(reached):,} of the {first.limit:,} "
+                    f"classes of {first.where}. The data has only {_listed(reached)}."
+                )
+
+
+def _wraps(counted: Sequence[Counted]) -> Iterator[str]:
+    for each in counted:
+        low = min(each.values, default=0)
+        if each.check.op.startswith(("__", "index_put")) and low < 0 <= max(each.values):
+            yield (
+                f"The {each.where} is given {low} by {each.loader.name}. That raises no error, "
+                f"but silently means {low + each.limit}."
+            )
+
+
+def _clashes(counted: Sequence[Counted]) -> Iterator[str]:
+    """The job fills its targets with the last class, and the data has that class too."""
+    for filled in (each for each in counted if each.check.op in _LOSSES):
+        last = filled.limit - 1
+        for constant in filled.census.constants or ():
+            is_a_fill = constant.role == "padding" or "full" in (constant.op or "")
+            own = (
+                each
+                for each in counted
+                if each.limit == filled.limit
+                and set(each.check.fields) & set(filled.check.fields)
+                and each.census.constants == ()
+            )
+            if (
+                is_a_fill
+                and constant.value == last > 1
+                and any(last in each.values for each in own)
+            ):
+                yield (
+                    f"The data has a real class {last}, but the job also writes {last} into the "
+                    f"targets of {filled.where}, so the two are trained as one."
+                )
+
+
+def _unlike_splits(counted: Sequence[Counted]) -> Iterator[str]:
+    for first, *others in _by_place(counted):
+        for other in others if first.is_saturated else ():
+            new = other.values - first.values
+            is_dense = (
+                other.values and len(other.values) == max(other.values) - min(other.values) + 1
+            )
+            if (
+                new
+                and is_dense
+                and other.census.is_whole
+                and len(other.values) >= len(first.values)
+            ):
+                yield (
+                    f"{other.loader.name} gives {_listed(new)} to {other.where}, which "
+                    f"{first.loader.name} never does. If each split numbers its own values, one "
+                    "id means different things in the two."
+                )
+
+
+def _by_place(counted: Sequence[Counted]) -> list[list[Counted]]:
+    """Group the checks that are one argument of one op, in different loaders."""
+    groups = collections.defaultdict(list)
+    for each in counted:
+        groups[each.check.op, each.check.fields, each.limit].append(each)
+    return list(groups.values())
+
+
+def _listed(values: set[int]) -> str:
+    ordered = sorted(values)
+    if len(ordered) > 3 and ordered[-1] - ordered[0] + 1 == len(ordered):
+        return f"{ordered[0]} to {ordered[-1]}"
+    return ", ".join(map(str, ordered[:12])) + (" and more" if ordered[12:] else "")

@@ -1,0 +1,227 @@
+"""`fix` hands over only what held, and the job then trains on all that it should."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.probe.jobs import PRELUDE
+from tests.support import cudatriage, run_alone, write_script
+
+LOOP = """
+seen = []
+for x, y in DataLoader(data, 8):
+    {step}
+    loss = {loss}
+    loss.backward()
+    seen += y.flatten().tolist()
+print("trained on", sorted(set(seen)), len(seen))
+"""
+ROWS = """
+class Rows(Dataset):
+    def __len__(self):
+        return 80
+    def __getitem__(self, i):
+        return torch.ones(3), {}
+data = Rows()
+"""
+
+
+def job(label, setup, step="pass", loss="F.cross_entropy(model(x), y)"):
+    return ROWS.format(label) + textwrap.dedent(setup) + LOOP.format(step=step, loss=loss)
+
+
+def fix(folder, source, *options, arguments=(), fresh=False):
+    write_script(folder, PRELUDE + source)
+    before = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    command = ("--", sys.executable, "train.py", *arguments)
+    done = cudatriage("fix", "-o", "report.json", *options, *command, cwd=folder, fresh=fresh)
+    if "--apply" not in options:
+        assert {path: path.read_bytes() for path in before} == before
+    return done, json.loads((folder / "report.json").read_text(encoding="utf-8"))
+
+
+def after(folder, result):
+    """What the job prints once the fix is applied as it was handed over."""
+    if result["patch"]:
+        subprocess.run(["git", "apply"], input=result["patch"].encode(), cwd=folder, check=True)
+    done = run_alone(folder / "train.py", *(result["command"] or [])[2:])
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+HEAD = "model = nn.Linear(3, 4)"
+# The job, a line of the patch, and what it trains on afterwards.
+MENDED = {
+    "a constant": (
+        job("i % 6", "KINDS = 4  # of leaf\nmodel = nn.Linear(3, KINDS)"),
+        "+KINDS = 6  # of leaf",
+        "[0, 1, 2, 3, 4, 5] 80",
+    ),
+    "a count from 1": (job("i % 4 + 1", HEAD), "(i % 4 + 1) - 1", "[0, 1, 2, 3] 80"),
+    "a needless shift": (job("i % 4", HEAD, "y = y * 1; y = y - 1"), "; pass", "[0, 1, 2, 3] 80"),
+    "void": (
+        job(
+            "torch.tensor([i % 4, 255])",
+            HEAD + "\ncriterion = nn.CrossEntropyLoss()",
+            loss="criterion(model(x)[..., None].expand(-1, -1, 2), y)",
+        ),
+        "nn.CrossEntropyLoss(ignore_index=255)",
+        "[0, 1, 2, 3, 255] 160",
+    ),
+    "ids with gaps": (
+        job(
+            "ids[i]",
+            "ids = [10 * (n % 4) for n in range(80)]\ntable = nn.Embedding(len(set(ids)), 2)",
+            loss="table(y).sum()",
+        ),
+        "nn.Embedding(int(max(ids)) + 1, 2)",
+        "[0, 10, 20, 30] 80",
+    ),
+    "raw scores": (
+        job(
+            "i % 2",
+            "model = nn.Linear(3, 1)\nnn.init.ones_(model.weight)",
+            loss=("F.binary_cross_entropy(model(x)[:, 0], y.float())"),
+        ),
+        "F.binary_cross_entropy_with_logits(",
+        "[0, 1] 80",
+    ),
+    "two faults": (
+        job(
+            "i % 6",
+            "ROWS = 2\nKINDS = 4\ntable, model = nn.Embedding(ROWS, 3), nn.Linear(3, KINDS)",
+            loss="F.cross_entropy(model(table(y)), y)",
+        ),
+        "+ROWS = 6\n+KINDS = 6",
+        "[0, 1, 2, 3, 4, 5] 80",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MENDED)
+def test_a_fix_that_held_trains_on_every_sample(tmp_path, name):
+    source, edit, trained = MENDED[name]
+    done, report = fix(tmp_path, source, "-o", "fix.patch")
+    assert (done.returncode, report["fix"]["outcome"]) == (0, "held"), report["fix"]
+    assert edit in report["fix"]["patch"] == (tmp_path / "fix.patch").read_text()
+    assert after(tmp_path, report["fix"]) == f"trained on {trained}"
+
+
+OPTION = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--kinds", type=int, default=3)
+model = nn.Linear(3, parser.parse_args().kinds)
+"""
+
+
+@pytest.mark.parametrize("arguments", [(), ("--kinds=4",)])
+def test_an_option_is_set_in_the_command(tmp_path, arguments):
+    _, report = fix(tmp_path, job("i % 6", OPTION), arguments=arguments)
+    assert report["fix"]["patch"] is None
+    assert "=".join(report["fix"]["command"][2:]) == "--kinds=6"
+    assert report["fix"]["effects"][0].startswith("6 classes, with 13 to 14 samples each")
+
+
+def test_a_module_and_a_config_are_edited_only_for_the_trial_until_apply(tmp_path):
+    (tmp_path / "job.yaml").write_bytes(b"# leaves\r\nkinds: 4   # so far\r\n")
+    write_script(tmp_path, "ROWS = 2", "sizes.py")
+    setup = """
+    import sizes, yaml
+    open("results.txt", "w").write("spoiled")
+    table = nn.Embedding(sizes.ROWS, 3)
+    model = nn.Linear(3, yaml.safe_load(open("job.yaml"))["kinds"])
+    """
+    (tmp_path / "results.txt").write_text("precious")
+    source = job("i % 6", setup, loss="F.cross_entropy(model(table(y)), y)")
+    done, report = fix(tmp_path, source, "--apply", fresh=True)
+    assert (done.returncode, report["fix"]["applied"]) == (0, True), report["fix"]
+    assert (tmp_path / "job.yaml").read_bytes() == b"# leaves\r\nkinds: 6   # so far\r\n"
+    assert (tmp_path / "sizes.py").read_text() == "ROWS = 6"
+    assert (tmp_path / "results.txt").read_text() == "precious"
+
+
+NOT_HANDED_OVER = {
+    "a damaged record": (job("77 if i == 21 else i % 4", HEAD), "declined", "sample 21"),
+    "one sample of a further class": (
+        job("4 if i == 9 else i % 4", HEAD),
+        "declined",
+        "real class",
+    ),
+    "a value that follows the limit": (
+        job("i % (KINDS + 1)", "KINDS = 4\nmodel = nn.Linear(3, KINDS)"),
+        "failed",
+        "moved with the limit",
+    ),
+    "a checkpoint that no longer fits": (
+        job("i % 6", HEAD + "\nmodel.load_state_dict(nn.Linear(3, 2 + 2).state_dict())"),
+        "failed",
+        "did not finish",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOT_HANDED_OVER)
+def test_nothing_else_is_handed_over_or_applied(tmp_path, name):
+    source, outcome, words = NOT_HANDED_OVER[name]
+    done, report = fix(tmp_path, source, "--apply")
+    assert (done.returncode, report["fix"]["outcome"]) == (1, outcome)
+    assert report["fix"]["patch"] is None and report["fix"]["command"] is None
+    assert words in json.dumps([report["fix"], report["next_step"]])
+    assert (tmp_path / "train.py").read_text() == PRELUDE + source
+
+
+def test_a_job_that_does_not_crash_needs_no_fix(tmp_path):
+    done, report = fix(tmp_path, job("i % 4", HEAD))
+    assert (done.returncode, report["fix"]) == (0, None)
+
+
+def test_run_offers_fix_only_for_a_change_that_it_can_write(tmp_path):
+    for source, is_offered in (
+        (job("i % 6", HEAD), True),
+        (NOT_HANDED_OVER["a damaged record"][0], False),
+    ):
+        write_script(tmp_path, PRELUDE + source)
+        done = cudatriage("run", "--", sys.executable, "train.py", cwd=tmp_path)
+        assert ("cudatriage fix -- " in done.stderr) == is_offered
+
+
+SPOILED = {
+    "classes that no label reaches": (job("i % 4", "model = nn.Linear(3, 221)"), "217 of the 221"),
+    "an index that wraps": (
+        job("i % 4 - 1", HEAD, loss="model(x)[torch.arange(8), y].sum()"),
+        "silently means 3",
+    ),
+    "a real class that is also the reserved one": (
+        job(
+            "i % 4",
+            HEAD,
+            "scores = model(x); scores[:, y]; wanted = torch.full((8,), 3); wanted[:2] = y[:2]",
+            "F.cross_entropy(scores, wanted)",
+        ),
+        "trained as one",
+    ),
+    "splits that are numbered differently": (
+        job(
+            "i % 3",
+            HEAD,
+        )
+        + "for x, y in DataLoader(TensorDataset(torch.ones(8, 3), torch.arange(8) % 4), 8):\n"
+        "    F.cross_entropy(model(x), y)\n",
+        "numbers its own values",
+    ),
+    "nothing": (job("i % 3", HEAD), None),
+}
+
+
+@pytest.mark.parametrize("name", SPOILED)
+def test_a_scan_warns_of_a_fix_that_only_ended_the_crash(tmp_path, name):
+    source, words = SPOILED[name]
+    write_script(tmp_path, PRELUDE + source)
+    done = cudatriage("scan", "-o", "report.json", "--", sys.executable, "train.py", cwd=tmp_path)
+    warnings = json.loads((tmp_path / "report.json").read_text())["warnings"]
+    assert done.returncode == 0
+    assert [words in each for each in warnings] == ([True] if words else []), warnings

@@ -449,3 +449,30 @@ def test_opening_a_table_keeps_none_of_the_jobs_objects_alive(tmp_path):
         main()
     """
     assert run(tmp_path, script).all("finding") == []
+
+
+def test_no_server_hears_from_the_preparing_code_a_second_time(tmp_path):
+    script = """
+        import ctypes, socket, pandas as pd
+        server = socket.socket(socket.AF_UNIX)
+        server.bind("database")
+        server.listen()
+        def store(table):  # in native code, as a database's driver would
+            libc = ctypes.CDLL(None)
+            libc.connect(libc.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0), b"\\1\\0database", 11)
+            return torch.tensor(table.tier.values - 1)
+        write(odd_tier=0)
+        table = pd.read_csv("plans.csv")
+        data = pairs(table, store(table))
+        try:
+            train(data)
+        finally:
+            server.accept()
+            server.setblocking(False)
+            try:
+                open("heard", "w").write(str(server.accept()))
+            except BlockingIOError:
+                pass
+    """
+    assert record_of(run(tmp_path, script))[1] == 59
+    assert (tmp_path / "heard").read_text() == ""

@@ -1,15 +1,13 @@
 """Loading a sample again leaves the job, its files and its memory as they were."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
 from cudatriage.probe.history.field_ranges import field_name
 from cudatriage.probe.protocol import debug_log
 from tests.probe.jobs import PRELUDE, probe
-from tests.support import environment, write_script
+from tests.support import run_alone, write_script
 
 CAUGHT = """
 import cudatriage
@@ -23,9 +21,7 @@ def caught(loader):
 
 
 def printed(folder, source):
-    write_script(folder, PRELUDE + CAUGHT + source)
-    command = [sys.executable, "train.py"]
-    done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
+    done = run_alone(write_script(folder, PRELUDE + CAUGHT + source))
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 

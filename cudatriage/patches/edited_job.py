@@ -22,7 +22,7 @@ class CannotEdit(Exception):
     """The change cannot be written down safely. The message says why, as a sentence."""
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     line: int  # from 1
     column: int  # from 0, in characters
 
@@ -61,7 +61,7 @@ class EditedJob:
             raise CannotEdit(f"{name} cannot be read as UTF-8 text.") from None
         return Texts(text, text)
 
-    def replacing(self, file: str, start: Place, end: Place, new: str) -> Self:
+    def replacing(self, file: str, start: Cursor, end: Cursor, new: str) -> Self:
         """The job with one stretch of a file replaced. All else stays, byte for byte."""
         texts, lines = self._texts(file), self.lines(file)
         skipped = int(texts.edited.startswith(_BOM))

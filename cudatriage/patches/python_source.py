@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from cudatriage.patches.edited_job import CannotEdit, EditedJob, Place
+from cudatriage.patches.edited_job import CannotEdit, Cursor, EditedJob
 
 T = TypeVar("T")
 
@@ -21,14 +21,14 @@ class PythonSource:
             child: node for node in self.nodes for child in ast.iter_child_nodes(node)
         }
 
-    def start(self, node: Any) -> Place:
+    def start(self, node: Any) -> Cursor:
         return self._place(node.lineno, node.col_offset)
 
-    def end(self, node: Any) -> Place:
+    def end(self, node: Any) -> Cursor:
         return self._place(node.end_lineno, node.end_col_offset)
 
-    def _place(self, line: int, offset: int) -> Place:
-        return Place(line, len(self._lines[line - 1].encode()[:offset].decode()))
+    def _place(self, line: int, offset: int) -> Cursor:
+        return Cursor(line, len(self._lines[line - 1].encode()[:offset].decode()))
 
     def text(self, node: ast.AST) -> str:
         return ast.get_source_segment("".join(self._lines), node) or ast.unparse(node)
@@ -77,12 +77,12 @@ class PythonSource:
         )
         if before.strip() or after.strip() or len(self.block_of(statement)) == 1:
             return self.replacing(statement, "pass")
-        return self.job.replacing(self.file, Place(start.line, 0), Place(end.line + 1, 0), "")
+        return self.job.replacing(self.file, Cursor(start.line, 0), Cursor(end.line + 1, 0), "")
 
     def with_line_after(self, statement: ast.stmt, code: str) -> EditedJob:
         start, last = self.start(statement), self._lines[self.end(statement).line - 1]
         indent, text = self._lines[start.line - 1][: start.column], last.rstrip("\r\n")
-        at = Place(self.end(statement).line, len(text))
+        at = Cursor(self.end(statement).line, len(text))
         if indent.strip():
             raise CannotEdit(f"Line {start.line} holds several statements.")
         return self.job.replacing(

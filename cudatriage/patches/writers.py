@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cudatriage.patches.edited_job import CannotEdit, EditedJob, Place
+from cudatriage.patches.edited_job import CannotEdit, Cursor, EditedJob
 from cudatriage.patches.python_source import PythonSource, keyword, name_of, the_one
 from cudatriage.probe.protocol.limit_setting import LimitSetting
 from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
@@ -81,7 +81,7 @@ def _set_limit(edit: Edit) -> EditedJob:
         or not (setting.file and setting.line and setting.span)
     ):
         raise CannotEdit("The limit is a count, or the length of a list, and not a number to edit.")
-    start, end = (Place(setting.line, column) for column in setting.span)
+    start, end = (Cursor(setting.line, column) for column in setting.span)
     stands = job.lines(setting.file)[setting.line - 1][start.column : end.column]
     if stands.replace("_", "") != str(setting.value):
         raise CannotEdit(f"Line {setting.line} of {setting.file} no longer holds {setting.value}.")

@@ -43,7 +43,7 @@ def test_a_teams_rule_leads_a_real_pinpoint(tmp_path):
 
 
 def test_another_value_gets_the_built_in_advice(tmp_path):
-    assert "at least 99 classes" in report_on(98, team(tmp_path)).next_step.text
+    assert "find out what 98 means" in report_on(98, team(tmp_path)).next_step.text
 
 
 def test_a_rule_for_logs_goes_before_the_signatures_own_causes(tmp_path):
@@ -57,13 +57,13 @@ def test_a_rule_for_logs_goes_before_the_signatures_own_causes(tmp_path):
 
 def test_a_rule_that_would_print_an_unknown_fact_does_not_apply(tmp_path):
     folder = team(tmp_path, TEAM.replace("{{ element }}", "{{ sample_path }}"))
-    assert "at least 100 classes" in report_on(99, folder).next_step.text
+    assert "find out what 99 means" in report_on(99, folder).next_step.text
 
 
 @pytest.mark.parametrize("when", ["value / 0", "names.__class__.__mro__[1]"])
 def test_a_rule_that_fails_or_leaves_the_sandbox_costs_only_itself(tmp_path, when):
     report = report_on(99, team(tmp_path, TEAM.replace("value == 99", when)))
-    assert "at least 100 classes" in report.next_step.text
+    assert "find out what 99 means" in report.next_step.text
     assert "unreviewed-frame failed and was skipped" in report.warnings[0]
 
 

@@ -69,12 +69,12 @@ CASES = {
     "an option": (classifier("i % 5", OPTION), "Raise --n-classes from 4", ('"4"]', '"5"]')),
     "background": (
         classifier("i % 4 + 1", step="y[0] = 0"),
-        "at least 5, counting the background",
+        "Raise num_classes from 4 to at least 5",
         ("Rows(), 4", "Rows(), 5"),
     ),
     "a language model": (
         classifier("i % 5", "model = nn.ModuleDict({'wte': nn.Embedding(num_classes, 2)})"),
-        "set vocab_size to at least 5",
+        "raise num_classes from 4 to at least 5",
         ("Rows(), 4", "Rows(), 5"),
     ),
     "a length option": (

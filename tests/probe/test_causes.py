@@ -34,7 +34,7 @@ CASES = {
     "small head": (
         loaded("torch.arange(32) % 7", CLASSIFY.format(5)),
         "label-range",
-        "at least 7 classes",
+        "from 5 to at least 7",
     ),
     "ignored label in a gather": (
         loaded(
@@ -48,18 +48,18 @@ CASES = {
     "token past a plain table": (
         loaded("torch.tensor([5, 9, 101])", "nn.Embedding(100, 2)(tokens)", "tokens"),
         "vocab-mismatch",
-        "If the data's vocabulary has such ids, set vocab_size to at least 102",
+        "If the data's vocabulary has such ids: raise num_embeddings from 100 to at least 102",
     ),
     "token far past a library model's table": (
         "class Model(nn.Embedding):\n    def resize_token_embeddings(self): pass\n"
         + loaded("torch.tensor([5, 9, 9000])", "Model(100, 2)(tokens)", "tokens"),
         "vocab-mismatch",
-        "Encode the data with the model's own tokenizer, or set vocab_size to at least 9001",
+        "If not, encode the data again with the vocabulary that the model was sized for",
     ),
     "unseen id": (
         loaded("torch.arange(32)", "nn.Embedding(20, 2)(users)", "users"),
         "vocab-mismatch",
-        "at least 32 rows",
+        "Raise num_embeddings from 20 to at least 32",
     ),
     "negative padding": (
         loaded("torch.tensor([5, 9, -1])", "nn.Embedding(100, 2)(y)"),

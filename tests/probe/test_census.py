@@ -87,6 +87,17 @@ for epoch in range(2):
     for rows in torch.randperm(30).split(4): step(table[rows][:, :, 2].long())""",
         BOXES,
     ),
+    "a view of the training part": (
+        """
+y = labels(40, at21=5, at35=-1)
+y_train = y[:30]
+for i in range(0, 30, 4): step(y_train[i : i + 4])""",
+        PLAIN,
+    ),
+    "slices of an array": (
+        "y = labels(30, at21=5).numpy()\nfor i in range(0, 30, 4): step(torch.tensor(y[i:][:4]))",
+        PLAIN,
+    ),
     "the training part of a tensor": (
         """
 y, is_training = labels(40, at21=5, at35=-1), torch.arange(40) < 30
@@ -133,6 +144,7 @@ UNKNOWABLE = {
             y = torch.tensor(rows)
             step(y)
         """,
+    "one of a list of samples": "for rows in boxes: step(rows[:, 2].long())",
     "values that depend on the rest of the batch": """
         for y in DataLoader(labels(30, at21=5), 4): step(y - y.min())
         """,
@@ -260,8 +272,8 @@ def test_of_many_values_both_ends_are_listed_and_all_are_counted(tmp_path):
 def test_slow_data_is_read_in_part_and_evenly(tmp_path):
     source = """
         import time
-        from cudatriage.probe.data import census
-        census.OWN_SECONDS = 0.5
+        from cudatriage.probe.data import census_taking
+        census_taking.OWN_SECONDS = 0.5
         class Slow(Dataset):
             def __len__(self): return 50_000
             def __getitem__(self, i): return time.sleep(0.002) or 4 - i // 10_000

@@ -60,7 +60,7 @@ class CauseFacts(Measurements):
     loss_climb: str | None = None  # from what to what the loss rose before it overflowed
     learning_rate: Number | None = None
 
-    reading: Cause | None = None  # what diagnosis/fixes/ makes of the measurements
+    reading: Cause | None = None  # only in a rule's example, where it stands for the measurements
 
     # Each of these holds the words that show it.
     diverged: str | None = None

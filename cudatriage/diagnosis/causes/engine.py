@@ -53,6 +53,7 @@ class CauseEngine:
     logs: Sequence[LogFacts] = ()
     problems: list[str] = field(default_factory=list)  # rules that failed, and were passed over
     trust_source: bool = True  # False where the traceback's lines are those of a bystander
+    read: Callable[[Terms], Cause | None] = lambda terms: None  # a cause from the measurements
 
     def ranked(self, signature: Signature | None = None) -> list[RankedCause]:
         """Returns one cause for each id, likeliest first, from the rules and the signature."""
@@ -113,7 +114,7 @@ class CauseEngine:
         return self._with_clues(worded)._replace(rule=rule)
 
     def _reading(self, rule: CauseRule) -> RankedCause | None:
-        read = self.facts.reading
+        read = self.facts.reading or self.read(self._terms.known)
         if read is None:
             return None
         ranked = self._with_clues(

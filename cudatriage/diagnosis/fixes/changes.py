@@ -85,11 +85,19 @@ def _against_raising(found: Mismatch, needed: int) -> Iterator[str]:
         yield f"{found.values[0]} would still be negative."
     if found.are_strays:
         yield f"It would add {needed - found.limit} classes or rows for a few stray values."
+    elif found.terms.is_given_label and _lie_far_out(found, needed):
+        yield f"It would add {needed - found.limit} classes, and few of them are known to occur."
     elif found.distinct and needed > _MOST_SPARE_ROWS * max(found.distinct, found.limit):
         yield f"It would make {needed} rows for {found.distinct} values."
     written = (each.value for each in (found.census and found.census.constants) or ())
     if found.setting and found.limit in found.bad_values and found.limit in written:
         yield f"The job writes {found.limit} itself, and may write the new limit in the same way."
+
+
+def _lie_far_out(found: Mismatch, needed: int) -> bool:
+    """Whether most of the new classes would be empty, and gaps in the ids do not explain that."""
+    known = found.distinct or found.terms.distinct or 1
+    return known != found.limit - max(found.extra, 0) and needed > 2 * max(known, found.limit)
 
 
 def add_shift(found: Mismatch, amount: int) -> ProposedChange:

@@ -9,7 +9,6 @@ from cudatriage.probe.protocol.census import Census, Split
 from cudatriage.probe.protocol.limit_setting import LimitSetting
 from cudatriage.probe.protocol.pinpoint import Pinpoint, SampleSource
 
-MARKERS = (255, -1, -100)
 _FEW_RECORDS = 3
 _SAMPLES_PER_CLASS = 20  # after which a class that has not appeared is taken not to occur
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.fixes import changes
-from cudatriage.diagnosis.fixes.mismatch import MARKERS, Mismatch
+from cudatriage.diagnosis.fixes.mismatch import Mismatch
 from cudatriage.probe.protocol.census import FileDifference
 from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
 from cudatriage.report import Cause, CauseId, ProposedChange
@@ -219,7 +219,7 @@ def _void(found: Mismatch) -> Cause | None:
     is_written = any(
         each.value == value for each in (found.census and found.census.constants) or ()
     )
-    is_marker = value in MARKERS or unsigned or (is_written and not terms.arrived)
+    is_marker = terms.is_marker or unsigned or (is_written and not terms.arrived)
     if not terms.is_given_label or not is_marker or (value == 255 and 254 in found.values):
         return None
     ignoring = changes.ignore(found)
@@ -329,7 +329,13 @@ def _too_few(found: Mismatch) -> Cause | None:
         else f"The ids go up to {high}, which takes {high + 1} rows, but {terms.table} has {room}."
     )
     if raising.objections:
-        fix = f"{raising.objections[0]} So first look at {_bad_records(found)}."
+        fix = f"Look at {_bad_records(found)}, and find out what {found.value} means there."
+        if terms.is_label and terms.ignored is not None and found.bad_values == [found.value]:
+            fix += (
+                f" If it marks what has no label, pass ignore_index={found.value}. If it is a "
+                f"class, give it the number {room} and add one class."
+            )
+        fix += "" if found.census else terms.how_to_list
         return _for_a_person(_cause_id(found), summary, fix, "what the bad values mean", [raising])
     if terms.is_label and found.are_few and found.bad_values == [found.limit]:
         fix = (
@@ -395,7 +401,7 @@ def _are_given(found: Mismatch) -> bool:
     terms = found.terms
     if terms.is_computed and terms.family != "class-target":
         return False
-    looks_up = terms.is_index and terms.arrived and (terms.indexes_table or found.setting)
+    looks_up = terms.is_index and terms.arrived and terms.indexes_table
     return bool(terms.is_label or terms.is_embedding or _are_tokens(found) or looks_up)
 
 
@@ -440,7 +446,8 @@ def _bad_records(found: Mismatch) -> str:
         others = (found.bad_records or 1) - 1
         return f"{found.terms.row}{f' and {others} more' if others > 0 else ''}"
     if len(first) < 2:
-        return found.terms.which_sample
+        is_known = found.terms.row or found.terms.sample is not None
+        return found.terms.which_sample if is_known else "the data of this batch"
     named = [each.file or f"sample {each.sample}" for each in first[:_MOST_LISTED]]
     more = (found.bad_records or len(first)) - len(named)
     return ", ".join(named[:-1]) + (

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.probe.protocol.census import Census
+from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.scan_results import FieldCheck
 from cudatriage.report import AuditLoader
 
@@ -17,7 +18,7 @@ _ELEMENTS_PER_VALUE = 10  # at which the values that were seen are taken to be a
 _MOST_CLASSES = 100  # a census lists every value only up to here
 
 
-class Counted(NamedTuple):
+class CheckCensus(NamedTuple):
     """One check of one loader, over all of its data."""
 
     loader: AuditLoader
@@ -43,21 +44,21 @@ class Counted(NamedTuple):
         return f"{op} at {short_place(self.check.site)}" if self.check.site else op
 
 
-def counted_checks(loaders: Sequence[AuditLoader]) -> list[Counted]:
+def counted_checks(loaders: Sequence[AuditLoader]) -> list[CheckCensus]:
     return [
-        Counted(loader, check, check.census, check.limit)
+        CheckCensus(loader, check, check.census, check.limit)
         for loader in loaders
         for check in loader.checks
         if check.census and check.limit and not check.sizes_only
     ]
 
 
-def harms(counted: Sequence[Counted]) -> list[str]:
+def harms(counted: Sequence[CheckCensus]) -> list[str]:
     """Describe each way in which the job now trains on other things than its data says."""
     return list(dict.fromkeys([*_wraps(counted), *_clashes(counted), *_unlike_splits(counted)]))
 
 
-def unreached_outputs(counted: Sequence[Counted]) -> Iterator[str]:
+def unreached_outputs(counted: Sequence[CheckCensus]) -> Iterator[str]:
     """Describe each loss with several outputs that no label reaches. One is often kept spare."""
     vocabularies = {each.limit for each in counted if each.check.op == "embedding"}
     for splits in _by_place(counted):
@@ -71,7 +72,7 @@ def unreached_outputs(counted: Sequence[Counted]) -> Iterator[str]:
                 )
 
 
-def _wraps(counted: Sequence[Counted]) -> Iterator[str]:
+def _wraps(counted: Sequence[CheckCensus]) -> Iterator[str]:
     for each in counted:
         low = min(each.values, default=0)
         if each.check.op.startswith(("__", "index_put")) and low < 0 <= max(each.values):
@@ -81,31 +82,25 @@ def _wraps(counted: Sequence[Counted]) -> Iterator[str]:
             )
 
 
-def _clashes(counted: Sequence[Counted]) -> Iterator[str]:
-    """The job fills its targets with the last class, and the data has that class too."""
-    for filled in (each for each in counted if each.check.op in _LOSSES):
-        last = filled.limit - 1
-        for constant in filled.census.constants or ():
-            is_a_fill = constant.role == "padding" or "full" in (constant.op or "")
-            own = (
-                each
-                for each in counted
-                if each.limit == filled.limit
-                and set(each.check.fields) & set(filled.check.fields)
-                and each.census.constants == ()
-            )
-            if (
-                is_a_fill
-                and constant.value == last > 1
-                and any(last in each.values for each in own)
-            ):
+def _clashes(counted: Sequence[CheckCensus]) -> Iterator[str]:
+    """The job fills its targets with the last class, and the data has that class too.
+
+    A filler would be in nearly every sample, so one that few samples hold comes from the data.
+    """
+    for each in counted:
+        last, census = each.limit - 1, each.census
+        holders = sum(value.samples or 0 for value in census.values if value.value == last)
+        for fill in census.constants or ():
+            is_a_fill = fill.role == "written" and "full" in (fill.op or "")
+            if is_a_fill and fill.value == last > 1 and 0 < 2 * holders <= census.read:
                 yield (
-                    f"The data has a real class {last}, but the job also writes {last} into the "
-                    f"targets of {filled.where}, so the two are trained as one."
+                    f"{holders:,} samples of {each.loader.name} have the class {last}, which the "
+                    f"job also fills in at {short_place(Frame(fill.file or '', fill.line or 0))}, "
+                    "so the two are trained as one."
                 )
 
 
-def _unlike_splits(counted: Sequence[Counted]) -> Iterator[str]:
+def _unlike_splits(counted: Sequence[CheckCensus]) -> Iterator[str]:
     for first, *others in _by_place(counted):
         for other in others if first.is_saturated else ():
             new = other.values - first.values
@@ -125,7 +120,7 @@ def _unlike_splits(counted: Sequence[Counted]) -> Iterator[str]:
                 )
 
 
-def _by_place(counted: Sequence[Counted]) -> list[list[Counted]]:
+def _by_place(counted: Sequence[CheckCensus]) -> list[list[CheckCensus]]:
     """Group the checks that are one argument of one op, in different loaders."""
     groups = collections.defaultdict(list)
     for each in counted:

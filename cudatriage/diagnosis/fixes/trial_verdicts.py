@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from cudatriage.diagnosis.fixes.spoiled_training import Counted, counted_checks, harms
+from cudatriage.diagnosis.fixes.spoiled_training import CheckCensus, counted_checks, harms
 from cudatriage.diagnosis.from_runs.scan_report import has_checked
 from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
 from cudatriage.report import ProposedChange, Report
@@ -90,7 +90,7 @@ def _is_at(op: str | None, site: Frame | None, fault: Pinpoint) -> bool:
     return is_same_line and (op == fault.op or {op, fault.op} == {"index_put", "__setitem__"})
 
 
-def _at_the_fault(before: Pinpoint, trial: Report) -> list[Counted]:
+def _at_the_fault(before: Pinpoint, trial: Report) -> list[CheckCensus]:
     counted = counted_checks(trial.audit.loaders if trial.audit else ())
     return [each for each in counted if _is_at(each.check.op, each.check.site, before)]
 

@@ -1,12 +1,12 @@
 """From a finding to a report."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts, facts_of, short_place
 from cudatriage.diagnosis.causes.engine import CauseEngine
-from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.fixes.readings import read_cause
 from cudatriage.facts.log_facts import LogFacts
@@ -49,6 +49,7 @@ def explain(
         ranks=() if pin.rank is None else (pin.rank,),
         causes=causes,
     )
+    remarks = {_COARSE: facts.coarse, _UNSEEN_WRITE: facts.unseen_write and not facts.bad_weight}
     return Report(
         source="run",
         verdict=verdict,
@@ -62,8 +63,7 @@ def explain(
         ),
         pinpoint=pin,
         warnings=problems,
-        notes=(_COARSE,) * facts.coarse
-        + (_UNSEEN_WRITE,) * (facts.unseen_write and not facts.bad_weight),
+        notes=tuple(text for text, applies in remarks.items() if applies),
     )
 
 
@@ -73,9 +73,10 @@ def _causes(
     """The causes, and what went wrong with any rule."""
     if not any(facts.family in rule.families for rule in database.rules if "run" in rule.sources):
         facts = dataclasses.replace(facts, family="other-assert")  # a custom check's own choice
-    terms = Terms(**vars(facts)).known
-    facts = dataclasses.replace(facts, reading=read_cause(finding.pinpoint, terms))
-    engine = CauseEngine(database, "run", facts, finding.message, finding.frames, logs=logs)
+    read = functools.partial(read_cause, finding.pinpoint)
+    engine = CauseEngine(
+        database, "run", facts, finding.message, finding.frames, logs=logs, read=read
+    )
     causes = [ranked.cause for ranked in engine.ranked()]
     if causes and causes[0].evidence:
         # The merely common ones would only distract, as would other readings of a traced origin.

@@ -27,7 +27,7 @@ _PNG_MODES = {0: "L", 2: "RGB", 3: "P", 4: "LA", 6: "RGBA"}
 
 
 @dataclass
-class Tally:
+class ValueTally:
     rule: Requirement
     name: str | None = None
     size: int | None = None

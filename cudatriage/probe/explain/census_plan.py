@@ -28,6 +28,7 @@ from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
+from ..context.job_objects import is_a
 from ..data.held import LoaderParts
 from ..data.stored_arrays import in_arrays
 from ..history.batches import Batch
@@ -37,7 +38,7 @@ from ..protocol.census import JobConstant, Shift
 from ..protocol.pinpoint import Frame
 from ..scan.cutting import Cutter
 from ..scan.recipe import Argument, Input, Step, StepOutput
-from ..tensors import Path, equal, first_true, is_dense, leaves, whole_storage
+from ..tensors import Index, Path, equal, first_true, is_dense, leaves, whole_storage
 from .input_elements import Element
 from .lookup import JobHistory
 from .matching import Arrival
@@ -46,6 +47,7 @@ from .value_path import whole_way
 Way = list[tuple[Element, Optional[LoggedOp]]]
 STORED: Path = ()  # the one field of a recipe that starts at a stored tensor
 _ONLY_PLACE = frozenset("cat stack repeat clone copy pin_memory".split())
+MOST_PARTS = 6
 _LOOPS = (ast.For, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -108,8 +110,7 @@ def _from_log(
         argument = cutter.cut(element.ref, op, need, log.ref(operand) if has_operand else None)
         if argument is not None:
             argument = _along(argument, way[: at + 1])
-            is_whole_way = way[-1][1] is None and way[-1][0].ref.version.deliveries
-            shifts = shifts_along(way) if is_whole_way else None
+            shifts = shifts_along(way) if reaches_batch(way) else None
             return CensusPlan(argument, batch, shifts=shifts) if argument else None
     return None
 
@@ -128,27 +129,37 @@ def _from_field(need: Requirement, arrival: Arrival | None) -> CensusPlan | None
 
 
 def _from_stored(need: Requirement, way: Way, log: OpLog, site: CallSite) -> CensusPlan | None:
-    lasting = dict(_lasting_tensors(site))
-    largest_last = sorted(lasting.items(), key=lambda item: item[1].numel())
-    held = {log.version(tensor): Stored(name, tensor) for name, tensor in largest_last}
+    lasting = dict(_lasting_values(site))
+    tensors = {name: each for name, each in lasting.items() if isinstance(each, Tensor)}
+
+    def holder(ref: Ref) -> Stored | None:
+        """The smallest that holds this one: `y_train` may be a view of `y`."""
+        found = (
+            Stored(name, tensor)
+            for name, tensor in tensors.items()
+            if log.version(tensor) is ref.version and _corners(Geometry.of(tensor), ref.geometry)
+        )
+        return min(found, key=lambda each: each.tensor.numel(), default=None)
+
     for at, (element, _) in enumerate(way):
-        stored, part = held.get(element.ref.version), element.ref.geometry
+        stored = holder(element.ref)
         if stored is None:
             continue
-        argument = _narrowed(_input(STORED, need), Geometry.of(stored.tensor), part, 1)
-        reader = way[at - 1][1] if at else None
+        whole, reader = Geometry.of(stored.tensor), way[at - 1][1] if at else None
+        argument = _narrowed(_input(STORED, need), whole, element.ref.geometry, 1)
         choosers = _choosers(reader) if reader and not traits(reader.op).elementwise else []
-        index = held.get(choosers[0].version) if len(choosers) == 1 else None
+        index = holder(choosers[0]) if len(choosers) == 1 else None
         if index is not None and index.tensor.dim() == 1:
             stored.rows = index.tensor
-        argument = argument and _along(argument, way[: at + 1], reader if index else None)
+        settled = None if stored.rows is None else reader
+        argument = argument and _along(argument, way[: at + 1], settled)
         return CensusPlan(argument, stored, shifts=shifts_along(way[:at])) if argument else None
     # With no ops to go by, the rows of exactly one array must be the argument's.
-    found = in_arrays(need.tensor, first_true(need.bad), site.objects)
-    names = [name for name, _ in found if len(found) == 1 and name in lasting]
-    if not names:
+    found = in_arrays(need.tensor, first_true(need.bad), site.objects) if lasting else []
+    if len(found) != 1 or (name := found[0][0]) not in lasting:
         return None
-    return CensusPlan(_input(STORED, need), Stored(names[0], lasting[names[0]]), shifts=())
+    tensor = tensors[name] if name in tensors else torch.from_numpy(lasting[name].astype("int64"))
+    return CensusPlan(_input(STORED, need), Stored(name, tensor), shifts=())
 
 
 def _input(path: Path, need: Requirement) -> Argument:
@@ -222,10 +233,10 @@ def _narrowed(argument: Argument, whole: Geometry, part: Geometry, first: int) -
     """
     if math.prod(whole.shape[first:]) == 1 or whole == part:
         return argument
-    start = whole.locate(part.offset)
-    end = whole.locate(part.position(tuple(size - 1 for size in part.shape)))
-    if start is None or end is None:
+    corners = _corners(whole, part)
+    if corners is None:
         return None
+    start, end = corners
     elements = math.prod(size for size, step in zip(part.shape, part.stride) if step)
     if math.prod(last - at + 1 for at, last in zip(start, end)) != elements:
         return None
@@ -237,6 +248,18 @@ def _narrowed(argument: Argument, whole: Geometry, part: Geometry, first: int) -
             place = {"dim": dim - len(whole.shape), "start": at, "end": last}
             argument = _then(argument, "aten.slice.Tensor", **place)
     return argument
+
+
+def _corners(whole: Geometry, part: Geometry) -> tuple[Index, Index] | None:
+    """Where a view's first and last elements lie in a tensor, if they do."""
+    start = whole.locate(part.offset)
+    end = whole.locate(part.position(tuple(size - 1 for size in part.shape)))
+    return None if start is None or end is None else (start, end)
+
+
+def reaches_batch(way: Way) -> bool:
+    element, record = way[-1]
+    return record is None and element.ref.maker is not None and bool(element.ref.maker.delivered)
 
 
 def shifts_along(way: Way) -> tuple[Shift, ...]:
@@ -251,15 +274,18 @@ def shifts_along(way: Way) -> tuple[Shift, ...]:
     return tuple(shifts)
 
 
-def _lasting_tensors(site: CallSite) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that the job held before its loop began, by name. Any other may be one batch."""
+def _lasting_values(site: CallSite) -> Iterator[tuple[str, Any]]:
+    """The tensors and arrays that are older than the running loop. Any other may be a batch."""
     changing = _names_that_change([frame for frame in site.frames if frame.user])
     for name, value in site.objects.variables.items() if changing is not None else ():
         is_model = isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
-        for path, tensor in () if is_model else leaves(value, 1):
-            words = {*name.partition("[")[0].split("."), *path}
-            if tensor.dim() and len(tensor) > 1 and words.isdisjoint(changing or ()):
-                yield name + "".join(_part(value, key) for key in path), tensor
+        # A long list has a tensor for each sample or batch. A short one may be `(x, y)`.
+        is_long = isinstance(value, (list, tuple, dict)) and len(value) > MOST_PARTS
+        parts: Any = [((), value)] if is_a(value, "ndarray") else leaves(value, 1)
+        for path, part in () if is_model or is_long or "[" in name else parts:
+            words = {*name.split("."), *path}
+            if part.ndim and len(part) > 1 and words.isdisjoint(changing or ()):
+                yield name + "".join(_part(value, key) for key in path), part
 
 
 def _part(holder: Any, key: str | int) -> str:

@@ -13,10 +13,10 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite, Violation
 from ..context.settings_in_use import add_own_settings
 from ..data import datasets
-from ..data.census import as_census, take_census
+from ..data.census_taking import as_census, take_census
 from ..data.held import LoaderParts
 from ..data.source_search import SourceSearch
-from ..data.value_tally import Tally
+from ..data.value_tally import ValueTally
 from ..history.batches import Batch, as_numbers
 from ..hooks.events import Epoch
 from ..libraries.adapters import ask
@@ -145,7 +145,7 @@ class Investigation:
 
         run_apart(count, "take the census", self._note)
 
-    def set_census(self, census: Census, tally: Tally) -> None:
+    def set_census(self, census: Census, tally: ValueTally) -> None:
         """Add a census, and the facts that follow from the `tally` of its own split."""
         facts, self._pinpoint = self.facts, dataclasses.replace(self._pinpoint, census=census)
         facts.surveyed, facts.dataset_size = census.read, census.size

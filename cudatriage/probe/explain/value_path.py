@@ -80,16 +80,17 @@ def whole_way(log: OpLog, tensor: Tensor, index: Index) -> list[tuple[Element, L
     """
     walk, way = _Walk(lambda value: True, None), list[tuple[Element, Optional[LoggedOp]]]()
     element: Element | None = Element(log.ref(tensor), index)
+    as_read = element
     with torch.no_grad():
-        while element is not None and len(way) < LONGEST_WAY:
+        while element is not None and as_read is not None and len(way) < LONGEST_WAY:
             writer = element.ref.version.writer
             record = writer() if writer else None
             if record is None or not can_rerun(record) or traits(record.op).random:
-                return [*way, (element, None)]
-            hops, earlier = len(walk.outputs), walk.back_through(record, element)
-            if len(walk.outputs) > hops or earlier is None:  # or else it wrote beside the element
-                way.append((element, record))
-            element = earlier
+                return [*way, (as_read, None)]
+            hops, element = len(walk.outputs), walk.back_through(record, element)
+            if len(walk.outputs) > hops or element is None:  # or else it wrote beside the element
+                way.append((as_read, record))
+                as_read = element
     return way
 
 

@@ -11,10 +11,10 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
 from ..data import fetcher
-from ..data.census import as_census
+from ..data.census_taking import as_census
 from ..data.held import LoaderParts
-from ..data.value_tally import MOST_COMPARED, Tally
-from ..explain.census_plan import shifts_along
+from ..data.value_tally import MOST_COMPARED, ValueTally
+from ..explain.census_plan import reaches_batch, shifts_along
 from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
 from ..explain.value_path import whole_way
@@ -85,7 +85,7 @@ def censuses(
     constants: JobConstants,
     about: Split,
     note: Callable[[str], None],
-) -> Iterator[tuple[int, Census, Tally]]:
+) -> Iterator[tuple[int, Census, ValueTally]]:
     """For each check of an index with a fixed limit: its position, and what the pass counted.
 
     `rows` are the pass's bad samples, `shown` is a real step's batch, and `about` names the loader.
@@ -110,14 +110,14 @@ def _shifts(history: JobHistory, need: Requirement) -> tuple[Shift, ...] | None:
     for start in sorted(starts):
         assert history.log is not None
         way = whole_way(history.log, need.tensor, unravel(start, need.tensor.shape))
-        if way[-1][0].ref.version.deliveries:
+        if reaches_batch(way):
             return shifts_along(way)
     return None
 
 
-def _tally(done: DataPass, check: int, rule: Requirement, rows: list[BadSample]) -> Tally:
+def _tally(done: DataPass, check: int, rule: Requirement, rows: list[BadSample]) -> ValueTally:
     counts = done.counts[check]
-    tally = Tally(rule, read=done.checked, counts=counts)
+    tally = ValueTally(rule, read=done.checked, counts=counts)
     if check not in done.has_long_rows:
         tally.samples = Counter({**counts.good, **counts.bad})
     numbered = {row.sample: row for row in rows if row.sample is not None}
@@ -131,7 +131,7 @@ def _tally(done: DataPass, check: int, rule: Requirement, rows: list[BadSample])
     keys = done.draws.keys[:: max(1, len(done.draws.keys) // MOST_COMPARED)]
     tally.good = [key for key in keys if key not in numbered]
 
-    def with_files() -> Tally:
+    def with_files() -> ValueTally:
         tally.compare_files(done.checker.dataset)
         return tally
 

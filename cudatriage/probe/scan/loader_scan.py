@@ -19,7 +19,7 @@ from ..context.job_objects import JobObjects
 from ..data.datasets import size_of, unwrap
 from ..data.held import LoaderParts
 from ..data.record_search import scan_records
-from ..data.value_tally import Tally
+from ..data.value_tally import ValueTally
 from ..explain.lookup import JobHistory
 from ..protocol.census import Census, Split
 from ..protocol.debug_log import tolerated
@@ -247,7 +247,7 @@ class LoaderScan:
 
     def _add_censuses(
         self, done: DataPass, numbers: list[int], rows: list[BadSample]
-    ) -> dict[int, tuple[Census, Tally]]:
+    ) -> dict[int, tuple[Census, ValueTally]]:
         """Give each check of an index its census, and return those by the check's position."""
         counted, checks = {}, self.status.checks
         shown = next((each.copies for each in self.shown if not each.failed), {})
@@ -267,7 +267,7 @@ class LoaderScan:
         numbers: list[int],
         rows: dict[int, BadSample],
         job: JobObjects,
-        counted: dict[int, tuple[Census, Tally]],
+        counted: dict[int, tuple[Census, ValueTally]],
     ) -> None:
         """Investigate one example of each kind of bad sample, the commonest first."""
         counts = collections.Counter(row.check for row in rows.values())

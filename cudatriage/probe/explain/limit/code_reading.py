@@ -15,7 +15,7 @@ from .flows import (
 )
 from .scopes import (
     FUNCTIONS,
-    Scope,
+    CodeMoment,
     ancestors,
     called_name,
     calls_at,
@@ -49,7 +49,7 @@ def taken(truth: bool | None, yes: Any, no: Any) -> list[Any]:
     return [yes, no] if truth is None else [yes] if truth else [no]
 
 
-def blocks_of(statement: Any, scope: Scope) -> tuple[list[list[ast.stmt]], bool]:
+def blocks_of(statement: Any, scope: CodeMoment) -> tuple[list[list[ast.stmt]], bool]:
     """The blocks inside a statement that may run, and whether one of them must."""
     if isinstance(statement, ast.If):
         return taken(scope.truth_of(statement.test), statement.body, statement.orelse), True
@@ -58,7 +58,7 @@ def blocks_of(statement: Any, scope: Scope) -> tuple[list[list[ast.stmt]], bool]
     return blocks, isinstance(statement, (ast.With, ast.Try))
 
 
-def keys_under(target: Any, name: str, scope: Scope) -> tuple[Any, ...] | None:
+def keys_under(target: Any, name: str, scope: CodeMoment) -> tuple[Any, ...] | None:
     """("model", "kinds"), for the target `config["model"].kinds` and the name "config"."""
     if not isinstance(target, (ast.Attribute, ast.Subscript)):
         return () if getattr(target, "id", None) == name else None
@@ -67,7 +67,7 @@ def keys_under(target: Any, name: str, scope: Scope) -> tuple[Any, ...] | None:
     return keys if keys is None or key == "__dict__" else (*keys, key)
 
 
-def key_at(node: ast.expr, scope: Scope) -> Any:
+def key_at(node: ast.expr, scope: CodeMoment) -> Any:
     """The key that a statement stores under. One that a loop varies can be any."""
     loops = (each for each in ancestors(node) if isinstance(each, ast.For))
     is_varied = any(binds(loop.target, getattr(node, "id", "")) for loop in loops)
@@ -75,7 +75,7 @@ def key_at(node: ast.expr, scope: Scope) -> Any:
     return key if type(key) in (int, str) and not is_varied else ANY
 
 
-def subject_of(call: ast.Call, scope: Scope) -> ast.expr | None:
+def subject_of(call: ast.Call, scope: CodeMoment) -> ast.expr | None:
     """`x`, for `len(x)`, `x.max()` and `np.max(x)`."""
     receiver = getattr(call.func, "value", None)
     if receiver is not None and not inspect.ismodule(scope.peek(receiver)):
@@ -83,7 +83,7 @@ def subject_of(call: ast.Call, scope: Scope) -> ast.expr | None:
     return call.args[0] if call.args else None
 
 
-def callee_of(call: ast.Call, scope: Scope) -> Any:
+def callee_of(call: ast.Call, scope: CodeMoment) -> Any:
     receiver = getattr(call.func, "value", None)
     if not (isinstance(receiver, ast.Call) and called_name(receiver) == "super"):
         return scope.peek(call.func)
@@ -93,7 +93,7 @@ def callee_of(call: ast.Call, scope: Scope) -> Any:
     return next(filter(None, methods), UNKNOWN)
 
 
-def is_bound(call: ast.Call, caller: Scope, callee: Scope) -> bool:
+def is_bound(call: ast.Call, caller: CodeMoment, callee: CodeMoment) -> bool:
     """Whether the call supplies the callee's first parameter without writing it out."""
     decorators = {getattr(each, "id", "") for each in getattr(callee.owner, "decorator_list", ())}
     if not isinstance(parent_of(callee.owner), ast.ClassDef) or "staticmethod" in decorators:
@@ -109,7 +109,7 @@ def is_given(call: ast.Call, position: int | None, name: str) -> bool:
     return is_placed or any(keyword.arg == name for keyword in call.keywords)
 
 
-def may_hold(call: ast.Call, scope: Scope, goal: Goal) -> Iterator[ast.expr]:
+def may_hold(call: ast.Call, scope: CodeMoment, goal: Goal) -> Iterator[ast.expr]:
     """The operands of a call that could have the goal's key, the last first, as in a merge."""
     receiver = getattr(call.func, "value", None)
     is_update = called_name(call).startswith(MUTATORS)
@@ -121,7 +121,7 @@ def may_hold(call: ast.Call, scope: Scope, goal: Goal) -> Iterator[ast.expr]:
             yield operand
 
 
-def holder_of(instance: Any, caller: Scope, is_direct: bool) -> ast.expr | None:
+def holder_of(instance: Any, caller: CodeMoment, is_direct: bool) -> ast.expr | None:
     """The expression for this object in what the caller is running."""
     for node in calls_at(caller, None) or filter(None, [caller.at]):
         function = getattr(node, "func", node)

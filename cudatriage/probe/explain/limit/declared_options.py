@@ -11,9 +11,9 @@ from typing import Any
 from ...context.stack import is_user_file, source_line
 from ...libraries.adapters import LENGTH_SETTINGS
 from ...protocol.pinpoint import Frame
-from .flows import LOST, Flow, Follower, Goal, Size
+from .flows import LOST, Flow, Follower, Goal, SizeOf
 from .outside_settings import config_key, typed_option
-from .scopes import FUNCTIONS, Scope, ancestors, called_name, tree_of
+from .scopes import FUNCTIONS, CodeMoment, ancestors, called_name, tree_of
 
 _DECLARATIONS = ("add_argument", "add_option", "option", "DEFINE_integer")
 
@@ -22,7 +22,7 @@ def spellings(goal: Goal) -> Iterator[Goal]:
     """The goal, and the same as a list's length where a library lets one be given for it."""
     yield goal
     if goal.path[-1] in LENGTH_SETTINGS:
-        yield Goal(goal.value, (*goal.path[:-1], LENGTH_SETTINGS[goal.path[-1]], Size(0)))
+        yield Goal(goal.value, (*goal.path[:-1], LENGTH_SETTINGS[goal.path[-1]], SizeOf(0)))
 
 
 def in_file(goal: Goal) -> Flow | None:
@@ -33,7 +33,7 @@ def in_file(goal: Goal) -> Flow | None:
     return Flow((Frame(setting.file, setting.line, code=code),), setting)
 
 
-def typed(scope: Scope, goal: Goal) -> Flow | None:
+def typed(scope: CodeMoment, goal: Goal) -> Flow | None:
     """The option that was typed with this value, under any of its declared names."""
     if goal.keys != goal.path or not goal.path:
         return None
@@ -45,7 +45,7 @@ def typed(scope: Scope, goal: Goal) -> Flow | None:
     return Flow((), setting) if setting else None
 
 
-def parsed(search: Follower, scope: Scope, goal: Goal) -> Flow | None:
+def parsed(search: Follower, scope: CodeMoment, goal: Goal) -> Flow | None:
     """The option that was typed, or else its declared default."""
     if flow := typed(scope, goal):
         return flow
@@ -78,7 +78,7 @@ def _key_of(flag: str) -> str:
     return flag.lstrip("-").replace("-", "_")
 
 
-def _declarations(key: Any, scope: Scope) -> list[tuple[Scope, ast.Call, list[str]]]:
+def _declarations(key: Any, scope: CodeMoment) -> list[tuple[CodeMoment, ast.Call, list[str]]]:
     """The calls that declare the option: those in the scope's file, or else the user's only one."""
     own = list(_declared_in(scope.file, scope.globals, key)) if scope.is_users else []
     modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
@@ -94,7 +94,7 @@ def _declarations(key: Any, scope: Scope) -> list[tuple[Scope, ast.Call, list[st
 
 def _declared_in(
     file: str, names: dict[str, Any], key: Any
-) -> Iterator[tuple[Scope, ast.Call, list[str]]]:
+) -> Iterator[tuple[CodeMoment, ast.Call, list[str]]]:
     for call in ast.walk(tree_of(file) or ast.Pass()):
         if not isinstance(call, ast.Call) or called_name(call) not in _DECLARATIONS:
             continue
@@ -103,9 +103,9 @@ def _declared_in(
         stored = [getattr(each.value, "value", "") for each in call.keywords if each.arg == "dest"]
         if key in (stored or map(_key_of, flags)):
             owner = next(n for n in ancestors(call) if isinstance(n, (*FUNCTIONS, ast.Module)))
-            yield Scope(file, owner, call, names), call, flags
+            yield CodeMoment(file, owner, call, names), call, flags
 
 
-def from_outside(scope: Scope, goal: Goal) -> Flow:
+def from_outside(scope: CodeMoment, goal: Goal) -> Flow:
     """The option or key, for a value that came in through a library that reads both."""
     return (typed(scope, goal) or in_file(goal) or LOST) if scope.is_users else LOST

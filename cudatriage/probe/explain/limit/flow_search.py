@@ -44,7 +44,7 @@ from .flows import (
     Flow,
     Found,
     Goal,
-    Size,
+    SizeOf,
     counted,
     first_settled,
     is_distinct,
@@ -54,7 +54,7 @@ from .flows import (
 )
 from .scopes import (
     FUNCTIONS,
-    Scope,
+    CodeMoment,
     ancestors,
     called_name,
     parent_of,
@@ -90,7 +90,7 @@ class FlowSearch:
         made = getattr(statement, "value", None)
         if isinstance(made, ast.Call) and called_name(made).startswith("register_"):
             made = [*made.args, *(each.value for each in made.keywords)][1]
-        flow = self.follow(made, scope, Goal(size, (Size(dim),))) if made else None
+        flow = self.follow(made, scope, Goal(size, (SizeOf(dim),))) if made else None
         if flow is not None and flow.links:
             return flow
         # Whatever else is unknown, the user's line that built it is not.
@@ -99,7 +99,7 @@ class FlowSearch:
 
     # Expressions
 
-    def follow(self, node: ast.expr, scope: Scope, goal: Goal) -> Flow | None:
+    def follow(self, node: ast.expr, scope: CodeMoment, goal: Goal) -> Flow | None:
         key = node, id(scope.caller), goal
         self._steps += 1
         if self._steps > MOST_STEPS or len(self._open) > 60:
@@ -116,7 +116,7 @@ class FlowSearch:
             self._open.discard(key)
         return flow and flow.through(scope, node)
 
-    def _by_weight(self, node: ast.expr, scope: Scope, goal: Goal) -> Flow | None:
+    def _by_weight(self, node: ast.expr, scope: CodeMoment, goal: Goal) -> Flow | None:
         tensor = scope.peek(node) if goal.is_size else None
         if not issubclass(type(tensor), Tensor) or tensor is None:
             return None
@@ -130,13 +130,13 @@ class FlowSearch:
         self._open.add(id(built))
         return self.from_weight(built.stack, dim, size)
 
-    def _constant(self, node: ast.Constant, scope: Scope, goal: Goal) -> Flow | None:
+    def _constant(self, node: ast.Constant, scope: CodeMoment, goal: Goal) -> Flow | None:
         if goal.is_size and isinstance(node.value, str) and len(node.value) == goal.value:
             return written(scope, node, goal.value, is_list=True)
         is_it = not goal.path and type(node.value) is int and node.value == goal.value
         return written(scope, node, goal.value) if is_it else None
 
-    def _name(self, node: ast.Name, scope: Scope, goal: Goal) -> Flow | None:
+    def _name(self, node: ast.Name, scope: CodeMoment, goal: Goal) -> Flow | None:
         child: ast.AST = node
         for outer in ancestors(node):
             for loop in getattr(outer, "generators", ()):
@@ -145,7 +145,7 @@ class FlowSearch:
             child = outer
         return self._variables.variable(node.id, scope, goal)
 
-    def _attribute(self, node: ast.Attribute, scope: Scope, goal: Goal) -> Flow | None:
+    def _attribute(self, node: ast.Attribute, scope: CodeMoment, goal: Goal) -> Flow | None:
         if node.attr == "shape" and len(goal.path) == 1 and type(goal.path[0]) is int:
             return self._size_of(node.value, parent_of(node), scope, goal.value, goal.path[0])
         if node.attr in ("__dict__", "data", "T"):
@@ -158,17 +158,17 @@ class FlowSearch:
             return self._returned(dataclasses.replace(inner, names={"self": owner}), goal)
         return self.follow(node.value, scope, goal.under(node.attr))
 
-    def _subscript(self, node: ast.Subscript, scope: Scope, goal: Goal) -> Flow | None:
+    def _subscript(self, node: ast.Subscript, scope: CodeMoment, goal: Goal) -> Flow | None:
         if isinstance(node.slice, (ast.Slice, ast.Tuple)):
             parts = getattr(node.slice, "elts", [node.slice])
             ends = (part.upper for part in parts if isinstance(part, ast.Slice) and not part.lower)
             if not goal.is_size or any(end and scope.peek(end) == goal.value for end in ends):
                 return LOST
-            return self.follow(node.value, scope, Goal(goal.value, (Size(),)))
+            return self.follow(node.value, scope, Goal(goal.value, (SizeOf(),)))
         key = scope.peek(node.slice)
         return self.follow(node.value, scope, goal.under(key if type(key) in (int, str) else ANY))
 
-    def _binop(self, node: ast.BinOp, scope: Scope, goal: Goal) -> Flow | None:
+    def _binop(self, node: ast.BinOp, scope: CodeMoment, goal: Goal) -> Flow | None:
         """The setting is the larger term of a sum. The other is room that the code adds."""
         if goal.path or not isinstance(node.op, (ast.Add, ast.Sub)):
             return LOST
@@ -189,29 +189,29 @@ class FlowSearch:
             node.left if is_left else node.right, scope, Goal(left if is_left else right)
         )
 
-    def _ifexp(self, node: ast.IfExp, scope: Scope, goal: Goal) -> Flow | None:
+    def _ifexp(self, node: ast.IfExp, scope: CodeMoment, goal: Goal) -> Flow | None:
         sides = taken(scope.truth_of(node.test), node.body, node.orelse)
         return only_one(self.follow(side, scope, goal) for side in sides)
 
-    def _boolop(self, node: ast.BoolOp, scope: Scope, goal: Goal) -> Flow | None:
+    def _boolop(self, node: ast.BoolOp, scope: CodeMoment, goal: Goal) -> Flow | None:
         flows = (self.follow(part, scope, goal) for part in node.values)
         return next(filter(None, flows), None) if isinstance(node.op, ast.Or) else LOST
 
-    def _list(self, node: ast.List, scope: Scope, goal: Goal) -> Flow | None:
+    def _list(self, node: ast.List, scope: CodeMoment, goal: Goal) -> Flow | None:
         if any(isinstance(item, ast.Starred) for item in node.elts):
             return LOST
         return self._in_literal(node, list(enumerate(node.elts)), scope, goal)
 
     _tuple = _set = _list
 
-    def _dict(self, node: ast.Dict, scope: Scope, goal: Goal) -> Flow | None:
+    def _dict(self, node: ast.Dict, scope: CodeMoment, goal: Goal) -> Flow | None:
         items = [(key and scope.peek(key), value) for key, value in zip(node.keys, node.values)]
         own = self._in_literal(node, [item for item in items if item[0] is not None], scope, goal)
         merged = (self.follow(value, scope, goal) for key, value in items[::-1] if key is None)
         return first_settled([own, *merged])
 
     def _in_literal(
-        self, node: ast.expr, items: list[tuple[Any, ast.expr]], scope: Scope, goal: Goal
+        self, node: ast.expr, items: list[tuple[Any, ast.expr]], scope: CodeMoment, goal: Goal
     ) -> Flow | None:
         if not goal.path or goal.is_size:
             is_it = goal.is_size and len(items) == goal.value
@@ -221,7 +221,7 @@ class FlowSearch:
         chosen = (item for item in items if key is ANY or item[0] == key or item[0] is UNKNOWN)
         return only_one(named(self.follow(v, scope, goal.past_first()), k) for k, v in chosen)
 
-    def _listcomp(self, node: Any, scope: Scope, goal: Goal) -> Flow | None:
+    def _listcomp(self, node: Any, scope: CodeMoment, goal: Goal) -> Flow | None:
         loop = node.generators[0]
         if goal.is_size:
             if isinstance(node, ast.SetComp):
@@ -235,7 +235,7 @@ class FlowSearch:
 
     _dictcomp = _setcomp = _generatorexp = _listcomp
 
-    def loop_variable(self, name: str, loop: Any, scope: Scope, goal: Goal) -> Flow | None:
+    def loop_variable(self, name: str, loop: Any, scope: CodeMoment, goal: Goal) -> Flow | None:
         """Follow `n` in `for n in sizes`, in `for k, n in sizes.items()`, and their like."""
         source, parts = loop.iter, getattr(loop.target, "elts", None)
         if parts is None:
@@ -252,7 +252,7 @@ class FlowSearch:
 
     # Calls
 
-    def _call(self, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _call(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         callee, here = callee_of(node, scope), scope.moved_to(node)
         if goal.keys and issubclass(type(callee), type) and scope_of(callee, None):
             return self._new_instance(callee, node, here, goal)
@@ -275,7 +275,7 @@ class FlowSearch:
             else self._counting(node, scope, goal)
         )
 
-    def _looked_up(self, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _looked_up(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         """`settings.get(key, default)`, and its like."""
         receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
         owner, *rest = [*receiver, *node.args]
@@ -287,7 +287,7 @@ class FlowSearch:
             return own
         return first_settled([own, *(named(self.follow(d, scope, goal), key) for d in rest[1:2])])
 
-    def _counting(self, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _counting(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         name, subject = called_name(node), subject_of(node, scope)
         if name in ("max", "min") and len(node.args) > 1 and isinstance(node.func, ast.Name):
             return only_one(self.follow(each, scope, goal) for each in node.args)
@@ -300,7 +300,9 @@ class FlowSearch:
             return self._size_of(subject, node, scope, goal.value, dim)
         return LOST
 
-    def _size_of(self, data: ast.expr, node: Any, scope: Scope, size: int, dim: Any) -> Flow | None:
+    def _size_of(
+        self, data: ast.expr, node: Any, scope: CodeMoment, size: int, dim: Any
+    ) -> Flow | None:
         """The size is written down somewhere, or else `node` counts it."""
         dim = dim if type(dim) is int and dim >= 0 else None
         sized = scope.peek(data)
@@ -310,12 +312,14 @@ class FlowSearch:
         if length is not None:
             flow = self._returned(dataclasses.replace(length, names={"self": sized}), Goal(size))
         else:
-            flow = self.follow(data, scope, Goal(size, (Size(dim),)))
+            flow = self.follow(data, scope, Goal(size, (SizeOf(dim),)))
         flow = flow or LOST
         is_here = flow.setting is not None and flow.setting.kind == "count" and is_distinct(node)
         return flow if flow.setting and not is_here else counted(scope, node, data, size)
 
-    def _made_with_size(self, node: ast.Call, name: str, scope: Scope, goal: Goal) -> Flow | None:
+    def _made_with_size(
+        self, node: ast.Call, name: str, scope: CodeMoment, goal: Goal
+    ) -> Flow | None:
         subject = subject_of(node, scope)
         if name.removeprefix("new_") in _FACTORIES:
             sizes = node.args[:1] if name.endswith("full") else node.args
@@ -335,10 +339,10 @@ class FlowSearch:
         if subject is not None and (name.endswith("_like") or name in ("enumerate", "dict")):
             return self.follow(subject, scope, goal)
         if subject is not None and name in _SAME_SIZES:
-            return self.follow(subject, scope, Goal(goal.value, (Size(),)))
+            return self.follow(subject, scope, Goal(goal.value, (SizeOf(),)))
         return LOST
 
-    def library_result(self, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def library_result(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         """A library made the object, from its arguments, the command line or a file."""
         name = called_name(node)
         if name == "cli" or (name.startswith("parse_") and "args" in name):
@@ -356,7 +360,7 @@ class FlowSearch:
             None if name == "dict" and flow is None else declared_options.from_outside(scope, goal)
         )
 
-    def _parsed(self, scope: Scope, goal: Goal) -> Flow:
+    def _parsed(self, scope: CodeMoment, goal: Goal) -> Flow:
         """An option, which a call declares or which is a field of a dataclass."""
         goal = goal.past_first() if type(goal.path[0]) is int and goal.keys[1:] else goal
         kinds = (each for each in scope.globals.values() if inspect.isclass(each))
@@ -370,11 +374,11 @@ class FlowSearch:
             or LOST
         )
 
-    def _returned(self, inner: Scope, goal: Goal) -> Flow | None:
+    def _returned(self, inner: CodeMoment, goal: Goal) -> Flow | None:
         flows, _ = self._returns_in(inner.owner.body, inner, goal)
         return only_one(flows)
 
-    def _returns_in(self, block: list[ast.stmt], scope: Scope, goal: Goal) -> Found:
+    def _returns_in(self, block: list[ast.stmt], scope: CodeMoment, goal: Goal) -> Found:
         flows: list[Flow | None] = []
         for statement in block:
             here = scope.moved_to(statement)
@@ -389,7 +393,9 @@ class FlowSearch:
                     return flows, True
         return flows, False
 
-    def _new_instance(self, kind: Any, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _new_instance(
+        self, kind: Any, node: ast.Call, scope: CodeMoment, goal: Goal
+    ) -> Flow | None:
         """An attribute of a new object of the user's class."""
         flows: list[Flow | None] = []
         for method in ("__post_init__", "__init__"):

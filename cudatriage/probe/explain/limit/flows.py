@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Optional, Protocol
 
 from ...protocol.limit_setting import LimitSetting
 from ...protocol.pinpoint import Frame
-from .scopes import Scope, span_of
+from .scopes import CodeMoment, span_of
 
 ANY = ...  # a key that is not known
 _DISTINCT = re.compile(r"\b(?:set|unique|nunique|classes_|categories|value_counts|Counter)\b")
 
 
-class Size(NamedTuple):
+class SizeOf(NamedTuple):
     """Ends a path to the length of a list, or to one size of a tensor."""
 
     dim: Optional[int] = None  # noqa: UP045 (a NamedTuple's annotations are evaluated)
@@ -34,12 +34,12 @@ class Goal(NamedTuple):
 
     @property
     def keys(self) -> tuple[Any, ...]:
-        return tuple(key for key in self.path if not isinstance(key, Size))
+        return tuple(key for key in self.path if not isinstance(key, SizeOf))
 
     @property
     def is_size(self) -> bool:
         """Whether the value is a size of the expression itself."""
-        return bool(self.path) and isinstance(self.path[0], Size)
+        return bool(self.path) and isinstance(self.path[0], SizeOf)
 
 
 class Flow(NamedTuple):
@@ -48,7 +48,7 @@ class Flow(NamedTuple):
     links: tuple[Frame, ...] = ()
     setting: LimitSetting | None = None
 
-    def through(self, scope: Scope, node: Any) -> Flow:
+    def through(self, scope: CodeMoment, node: Any) -> Flow:
         link = scope.link(node)
         is_new = not self.links or (self.links[0].file, self.links[0].line) != (
             link.file,
@@ -85,7 +85,7 @@ def named(flow: Flow | None, name: Any) -> Flow | None:
     return flow._replace(setting=dataclasses.replace(flow.setting, name=name))
 
 
-def written(scope: Scope, node: Any, value: int, is_list: bool = False) -> Flow:
+def written(scope: CodeMoment, node: Any, value: int, is_list: bool = False) -> Flow:
     """The end at a number or a list in the source."""
     if not scope.is_users:
         return Flow((), LimitSetting("default", value, is_list=is_list))
@@ -93,7 +93,9 @@ def written(scope: Scope, node: Any, value: int, is_list: bool = False) -> Flow:
     return Flow((), LimitSetting("constant", value, None, scope.file, node.lineno, span, is_list))
 
 
-def counted(scope: Scope, node: Any, data: ast.expr, value: int, largest: bool = False) -> Flow:
+def counted(
+    scope: CodeMoment, node: Any, data: ast.expr, value: int, largest: bool = False
+) -> Flow:
     """The end at a count of data. `node` is the whole count, such as `len(set(labels))`."""
     if not scope.is_users:
         return LOST
@@ -129,11 +131,11 @@ Found = tuple[list[Optional[Flow]], bool]  # the ways, and whether no other stat
 class Follower(Protocol):
     """The part of the search that reads expressions."""
 
-    def follow(self, node: ast.expr, scope: Scope, goal: Goal) -> Flow | None:
+    def follow(self, node: ast.expr, scope: CodeMoment, goal: Goal) -> Flow | None:
         """Find where the expression got the goal's value."""
 
-    def loop_variable(self, name: str, loop: Any, scope: Scope, goal: Goal) -> Flow | None:
+    def loop_variable(self, name: str, loop: Any, scope: CodeMoment, goal: Goal) -> Flow | None:
         """Find where a variable of a loop or a comprehension got it."""
 
-    def library_result(self, node: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def library_result(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         """Find where the object that a library's function gave got it."""

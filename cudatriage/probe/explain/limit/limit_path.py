@@ -13,13 +13,15 @@ from ...context.stack import LiveFrames
 from ...history.constructions import StackCopy, copy_stack
 from ...history.op_log import OpLog
 from .flow_search import FlowSearch
-from .flows import LOST, Flow, Goal, Size, only_one
-from .scopes import Scope, called_name, calls_at, running_scope
+from .flows import LOST, Flow, Goal, SizeOf, only_one
+from .scopes import CodeMoment, called_name, calls_at, running_scope
 from .sized_by import WeightSize, sized_by
 
 # Where the op takes its limit as a number: that argument's position and name.
 _LIMIT_ARGUMENTS = {"one_hot": (1, "num_classes")}
-_INDEXING = ("gather", "scatter", "index_", "take", "put", "embedding")
+# Where the op's first argument has the limit's size: in which dimension.
+_SIZED_DIMS = {"cross_entropy": 1, "nll_loss": 1, "embedding": 0}
+_INDEXING = ("gather", "scatter", "index_", "take", "put")
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ def follow_limit(start: LimitStart, log: OpLog | None) -> Flow:
     return only_one(search.follow(node, scope, goal) for node, goal in sources) or LOST
 
 
-def _sources(scope: Scope, size: int) -> list[tuple[ast.expr, Goal]]:
+def _sources(scope: CodeMoment, size: int) -> list[tuple[ast.expr, Goal]]:
     """The expressions, in the failing call, that can have given it its limit."""
-    a_size = Goal(size, (Size(),))
+    a_size = Goal(size, (SizeOf(),))
     if isinstance(scope.at, ast.Subscript):
         return [(scope.at.value, a_size)]
     found = []
@@ -66,6 +68,8 @@ def _sources(scope: Scope, size: int) -> list[tuple[ast.expr, Goal]]:
             position, keyword = _LIMIT_ARGUMENTS[name]
             given = [each.value for each in call.keywords if each.arg == keyword]
             found += [(node, Goal(size)) for node in given + call.args[position : position + 1]]
+        elif dims := [dim for op, dim in _SIZED_DIMS.items() if name.startswith(op)]:
+            found += [(node, Goal(size, (SizeOf(dims[0]),))) for node in call.args[:1]]
         elif name.startswith(_INDEXING) and receiver is not None and call.args:
             is_function = ast.unparse(receiver) == "torch"
             found.append((call.args[0] if is_function else receiver, a_size))

@@ -21,7 +21,7 @@ _TOML_TABLE = re.compile(r"\s*\[+([^\]=]+)\]+\s*(?:#.*)?$")
 _TOML_NUMBER = re.compile(r"\s*([\w.\"'-]+)\s*=\s*(\d[\d_]*)\s*(?:#.*)?$")
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     """A whole number in a config file, or a list with its length."""
 
     keys: Keys
@@ -72,7 +72,7 @@ def _ends_alike(left: Keys, right: Keys) -> bool:
     return bool(pairs) and all(a == b or ... in (a, b) for a, b in pairs) and ... not in pairs[0]
 
 
-def _entries(file: str) -> list[Entry]:
+def _entries(file: str) -> list[ConfigEntry]:
     with tolerated("read a config file"):
         text = "".join(linecache.getlines(file))
         if file.endswith(".toml"):
@@ -84,25 +84,25 @@ def _entries(file: str) -> list[Entry]:
     return []
 
 
-def _yaml_entries(node: Any, keys: Keys) -> Iterator[Entry]:
+def _yaml_entries(node: Any, keys: Keys) -> Iterator[ConfigEntry]:
     if node is None or len(keys) > 12:  # an empty file, or an alias to itself
         return
     start, end = node.start_mark, node.end_mark
     if node.id == "scalar":
         if node.tag.endswith(":int") and node.value.isdecimal():
             span = end.column - len(node.value), end.column
-            yield Entry(keys, int(node.value), start.line + 1, span)
+            yield ConfigEntry(keys, int(node.value), start.line + 1, span)
         return
-    yield Entry(keys, len(node.value), start.line + 1, None, True)
+    yield ConfigEntry(keys, len(node.value), start.line + 1, None, True)
     for key, child in node.value if node.id == "mapping" else enumerate(node.value):
         name = getattr(key, "value", key)
         yield from _yaml_entries(child, keys if name == "<<" else (*keys, name))
 
 
-def _python_entries(file: str, node: Any, keys: Keys) -> Iterator[Entry]:
+def _python_entries(file: str, node: Any, keys: Keys) -> Iterator[ConfigEntry]:
     children: list[tuple[Any, Any]] = []
     if isinstance(node, ast.Constant) and type(node.value) is int:
-        yield Entry(keys, node.value, node.lineno, span_of(file, node))
+        yield ConfigEntry(keys, node.value, node.lineno, span_of(file, node))
     elif isinstance(node, ast.Module):
         for statement in node.body:
             if isinstance(statement, ast.Expr):
@@ -119,18 +119,18 @@ def _python_entries(file: str, node: Any, keys: Keys) -> Iterator[Entry]:
             children = [(getattr(k, "value", None), v) for k, v in zip(node.keys, node.values)]
         else:
             children = list(enumerate(node.elts))
-        yield Entry(keys, len(children), node.lineno, None, True)
+        yield ConfigEntry(keys, len(children), node.lineno, None, True)
     for key, child in children:
         yield from _python_entries(file, child, (*keys, key))
 
 
-def _entries_at_top(file: str) -> Iterator[Entry]:
+def _entries_at_top(file: str) -> Iterator[ConfigEntry]:
     for statement in ast.parse("".join(linecache.getlines(file))).body:
         if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant):
             yield from _python_entries(file, statement.value, (ast.unparse(statement.targets[0]),))
 
 
-def _toml_entries(text: str) -> Iterator[Entry]:
+def _toml_entries(text: str) -> Iterator[ConfigEntry]:
     """No TOML reader tells where a key stands, so this reads `[table]` and `key = 5` lines."""
     table: list[str] = []
     for line, code in enumerate(text.splitlines(), 1):
@@ -138,4 +138,4 @@ def _toml_entries(text: str) -> Iterator[Entry]:
             table = header[1].split(".")
         elif number := _TOML_NUMBER.match(code):
             keys = tuple(key.strip("\"' ") for key in (*table, *number[1].split(".")))
-            yield Entry(keys, int(number[2]), line, number.span(2))
+            yield ConfigEntry(keys, int(number[2]), line, number.span(2))

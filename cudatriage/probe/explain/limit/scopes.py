@@ -77,12 +77,12 @@ def span_of(file: str, node: Any) -> tuple[int, int] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class CodeMoment:
     file: str
     owner: Any  # the function, class or module whose code this is
     at: Any  # the node that is running, or None for the end of the code
     globals: dict[str, Any]
-    caller: Scope | None = None
+    caller: CodeMoment | None = None
     names: dict[str, Any] = field(default_factory=dict)
     seen_at: int = sys.maxsize  # the line at which `names` were copied
     is_running: bool = False  # it was on the copied stack, as opposed to entered by reading
@@ -91,27 +91,27 @@ class Scope:
     def is_users(self) -> bool:
         return is_user_file(self.file)
 
-    def moved_to(self, node: ast.AST | None) -> Scope:
+    def moved_to(self, node: ast.AST | None) -> CodeMoment:
         return dataclasses.replace(self, at=node)
 
     def link(self, node: Any) -> Frame:
         function = getattr(self.owner, "name", None)
         return Frame(self.file, node.lineno, function, source_line(self.file, node.lineno))
 
-    def callers(self) -> Iterator[Scope]:
+    def callers(self) -> Iterator[CodeMoment]:
         scope = self.caller
         while scope is not None:
             yield scope
             scope = scope.caller
 
-    def outer(self) -> Scope | None:
+    def outer(self) -> CodeMoment | None:
         """Where this code's free names are bound: the function around it, or the module."""
         owners = (
             each for each in ancestors(self.owner) if isinstance(each, (*FUNCTIONS, ast.Module))
         )
         owner = next(owners, None)
         running = (each for each in self.callers() if each.owner is owner)
-        return next(running, Scope(self.file, owner, None, self.globals)) if owner else None
+        return next(running, CodeMoment(self.file, owner, None, self.globals)) if owner else None
 
     def peek(self, node: ast.AST) -> Any:
         """An expression's value at this moment, or UNKNOWN. It runs none of the job's code."""
@@ -201,7 +201,7 @@ def _bound_in(owner: ast.AST) -> set[str]:
     return {*stored, *(node.arg for node in nodes if isinstance(node, ast.arg))}
 
 
-def running_scope(stack: StackCopy) -> Scope | None:
+def running_scope(stack: StackCopy) -> CodeMoment | None:
     """The innermost frame of a copied stack, with the others as its callers."""
     scope = None
     for frame in reversed(stack):
@@ -213,7 +213,9 @@ def running_scope(stack: StackCopy) -> Scope | None:
             home = next((each for each in (scope, *scope.callers()) if each.owner is owner), scope)
             scope, names = home.caller, {**home.names, **names}
         file = frame.code.co_filename
-        scope = Scope(file, owner or ast.Pass(), at, frame.globals, scope, names, frame.line, True)
+        scope = CodeMoment(
+            file, owner or ast.Pass(), at, frame.globals, scope, names, frame.line, True
+        )
     return scope
 
 
@@ -246,7 +248,7 @@ def _is_stored_attribute(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
 
 
-def calls_at(scope: Scope, callee: Scope | None) -> list[ast.Call]:
+def calls_at(scope: CodeMoment, callee: CodeMoment | None) -> list[ast.Call]:
     """The calls that a scope may be making. There are several only where columns are unknown."""
     if not isinstance(scope.at, ast.stmt):
         return [scope.at] if isinstance(scope.at, ast.Call) else []
@@ -259,7 +261,7 @@ def calls_at(scope: Scope, callee: Scope | None) -> list[ast.Call]:
     return [call for call in calls if called_name(call) in names] or calls[:1] * (len(calls) == 1)
 
 
-def scope_of(definition: Any, caller: Scope | None) -> Scope | None:
+def scope_of(definition: Any, caller: CodeMoment | None) -> CodeMoment | None:
     """The end of a function, class or module of the user's, entered from `caller`."""
     if type(definition) in (staticmethod, classmethod):
         definition = definition.__func__
@@ -277,7 +279,7 @@ def scope_of(definition: Any, caller: Scope | None) -> Scope | None:
         return None
     tree = tree_of(file) if file and is_user_file(file) else None
     owners = [node for node in ast.walk(tree) if _defines(node, definition)] if tree else []
-    return Scope(file, owners[0], None, names, caller) if len(owners) == 1 else None
+    return CodeMoment(file, owners[0], None, names, caller) if len(owners) == 1 else None
 
 
 def _defines(node: Any, definition: Any) -> bool:

@@ -40,7 +40,7 @@ from .flows import (
 )
 from .scopes import (
     FUNCTIONS,
-    Scope,
+    CodeMoment,
     ancestors,
     called_name,
     calls_at,
@@ -61,7 +61,7 @@ class VariableFlow:
                 return only_one(flows)
         return None
 
-    def variable(self, name: str, scope: Scope, goal: Goal) -> Flow | None:
+    def variable(self, name: str, scope: CodeMoment, goal: Goal) -> Flow | None:
         flows, is_over = self.stores(name, scope, goal)
         if not is_over:
             arguments = scope.owner.args if isinstance(scope.owner, FUNCTIONS) else None
@@ -75,13 +75,15 @@ class VariableFlow:
                 return declared_options.from_outside(scope, goal.under(name))
         return only_one(flows)
 
-    def _global_stores(self, name: str, scope: Scope, goal: Goal) -> Iterator[Flow | None]:
+    def _global_stores(self, name: str, scope: CodeMoment, goal: Goal) -> Iterator[Flow | None]:
         for node in ast.walk(scope.owner):
             if isinstance(node, ast.Global) and name in node.names:
                 owner = next(each for each in ancestors(node) if isinstance(each, FUNCTIONS))
-                yield from self.stores(name, Scope(scope.file, owner, None, scope.globals), goal)[0]
+                yield from self.stores(
+                    name, CodeMoment(scope.file, owner, None, scope.globals), goal
+                )[0]
 
-    def stores(self, name: str, scope: Scope, goal: Goal) -> Found:
+    def stores(self, name: str, scope: CodeMoment, goal: Goal) -> Found:
         """Follow each earlier statement of this code that may have been the last to set it."""
         body = getattr(scope.owner, "body", None)
         if scope.at is None:
@@ -104,7 +106,7 @@ class VariableFlow:
             child = outer
         return flows, False
 
-    def _in_block(self, block: list[ast.stmt], name: str, scope: Scope, goal: Goal) -> Found:
+    def _in_block(self, block: list[ast.stmt], name: str, scope: CodeMoment, goal: Goal) -> Found:
         flows: list[Flow | None] = []
         for statement in reversed(block):
             if isinstance(statement, (ast.Raise, ast.Continue)) or (
@@ -118,7 +120,7 @@ class VariableFlow:
                     return flows, True
         return flows, False
 
-    def _in_statement(self, statement: Any, name: str, scope: Scope, goal: Goal) -> Found:
+    def _in_statement(self, statement: Any, name: str, scope: CodeMoment, goal: Goal) -> Found:
         here = scope.moved_to(statement)
         if isinstance(statement, (ast.Import, ast.ImportFrom)):
             return self._imported(statement, name, here, goal)
@@ -142,7 +144,7 @@ class VariableFlow:
         return [], False
 
     def _assigned(
-        self, target: Any, statement: Any, name: str, scope: Scope, goal: Goal
+        self, target: Any, statement: Any, name: str, scope: CodeMoment, goal: Goal
     ) -> Found | None:
         value = getattr(statement, "value", None)
         if value is None or target is None:
@@ -169,7 +171,7 @@ class VariableFlow:
             return [declared_options.overwriting(flow, keys)], True
         return None
 
-    def _changed_by(self, call: ast.Call, name: str, scope: Scope, goal: Goal) -> Found:
+    def _changed_by(self, call: ast.Call, name: str, scope: CodeMoment, goal: Goal) -> Found:
         """What a call may have written into the variable's object."""
         if ARGUMENT_STORES.get(called_name(call)) == goal.path[0] and goal.keys[1:]:
             return [self.variable(goal.path[1], scope, Goal(goal.value, goal.path[2:]))], True
@@ -196,7 +198,7 @@ class VariableFlow:
         flow = self._merged_in(call, scope, Goal(goal.value, goal.path[len(keys) :]))
         return ([flow.through(scope, call)], True) if flow and flow.setting else ([], False)
 
-    def _merged_in(self, call: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _merged_in(self, call: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         """The value, if a call such as `update`, `append` or `merge_from_file` supplied it."""
         name = called_name(call)
         if name == "append" and call.args:
@@ -210,7 +212,7 @@ class VariableFlow:
             return self._search.follow(call.args[2], scope, goal.past_first())
         return self._search.library_result(call, scope, goal) if name.startswith(MUTATORS) else None
 
-    def _imported(self, statement: Any, name: str, scope: Scope, goal: Goal) -> Found:
+    def _imported(self, statement: Any, name: str, scope: CodeMoment, goal: Goal) -> Found:
         for alias in statement.names:
             if (alias.asname or alias.name.partition(".")[0]) not in (name, "*"):
                 continue
@@ -233,7 +235,7 @@ class VariableFlow:
 
     # Parameters
 
-    def _parameter(self, name: str, scope: Scope, goal: Goal) -> Flow | None:
+    def _parameter(self, name: str, scope: CodeMoment, goal: Goal) -> Flow | None:
         caller, arguments = scope.caller, scope.owner.args
         positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
         is_method = isinstance(parent_of(scope.owner), ast.ClassDef)
@@ -252,7 +254,7 @@ class VariableFlow:
             return first_settled([self._past_library(name, scope, goal), flow])
         return flow
 
-    def _argument(self, name: str, call: ast.Call, scope: Scope, goal: Goal) -> Flow | None:
+    def _argument(self, name: str, call: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
         assert scope.caller is not None
         caller, arguments = scope.caller.moved_to(call), scope.owner.args
         positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
@@ -278,7 +280,7 @@ class VariableFlow:
         return named(flow, name)
 
     def given(
-        self, call: ast.Call, scope: Scope, position: int | None, name: Any, goal: Goal
+        self, call: ast.Call, scope: CodeMoment, position: int | None, name: Any, goal: Goal
     ) -> Flow | None:
         """The argument of a call that has this position or this keyword."""
         for keyword in call.keywords:
@@ -296,7 +298,7 @@ class VariableFlow:
             self._search.follow(value, scope, goal.under(key)) for value, key in possible
         )
 
-    def _past_library(self, name: str, scope: Scope, goal: Goal) -> Flow | None:
+    def _past_library(self, name: str, scope: CodeMoment, goal: Goal) -> Flow | None:
         """Pass over library code that hands a setting on by name, as a registry does.
 
         The value is an argument of the user's call into the library, or the library read it from
@@ -317,7 +319,7 @@ class VariableFlow:
         own = self.class_attribute(kind, goal) if scope.is_users else None
         return first_settled([*outside, declared_options.parsed(self._search, scope, goal), own])
 
-    def _own_object(self, name: str, scope: Scope, goal: Goal) -> Flow | None:
+    def _own_object(self, name: str, scope: CodeMoment, goal: Goal) -> Flow | None:
         """An attribute of `self`, which this method has not set."""
         instance = revived(scope.names.get(name, UNKNOWN))
         flow = None

@@ -37,7 +37,7 @@ from ..tensors import on_host
 from . import fetcher
 from .datasets import loader_name, size_of
 from .held import LoaderParts
-from .value_tally import Tally, values_in
+from .value_tally import ValueTally, values_in
 
 OWN_SECONDS, ALL_SECONDS = 2.5, 3.5  # for the split that failed, and for all of them
 GRACE_SECONDS = 10.0  # after which data code that hangs is given up
@@ -49,7 +49,9 @@ CHUNK_ELEMENTS, CHUNK_SAMPLES, CHUNK_SECONDS = 2**20, 512, 0.1
 _NAMES_A_SPLIT = re.compile(r"(?i)(?<![a-z])(?:train|val|dev|eval|test|hel?d_?out|holdout)")
 
 
-def take_census(plan: CensusPlan, value: int, sample: int | None, job: JobObjects) -> list[Tally]:
+def take_census(
+    plan: CensusPlan, value: int, sample: int | None, job: JobObjects
+) -> list[ValueTally]:
     """Count the split that failed, and then the others. Empty unless the first shows `value`."""
     began, source = time.monotonic(), plan.source
     if isinstance(source, Stored):
@@ -64,7 +66,7 @@ def take_census(plan: CensusPlan, value: int, sample: int | None, job: JobObject
     # A limit that may follow the batch must be seen not to, which taking it literally would hide.
     methods = [each for each in _METHODS if each.level != LITERAL or not plan.argument.limit]
 
-    def count_own() -> tuple[Tally, _Method] | None:
+    def count_own() -> tuple[ValueTally, _Method] | None:
         return _count(loader, plan.argument, methods, batch_size, first, began + OWN_SECONDS)
 
     counted = source.in_fetcher(count_own, OWN_SECONDS + GRACE_SECONDS)
@@ -76,7 +78,7 @@ def take_census(plan: CensusPlan, value: int, sample: int | None, job: JobObject
         own.size = None
     deadline = max(began + ALL_SECONDS, time.monotonic() + ALL_SECONDS - OWN_SECONDS)
 
-    def count_others() -> list[Tally]:
+    def count_others() -> list[ValueTally]:
         others, found = list(_other_loaders(loader, plan.earlier, job))[:MOST_SPLITS], []
         for at, (name, other) in enumerate(others):
             share = (deadline - time.monotonic()) / (len(others) - at)
@@ -94,7 +96,7 @@ def take_census(plan: CensusPlan, value: int, sample: int | None, job: JobObject
 
 
 def as_census(
-    tallies: list[Tally],
+    tallies: list[ValueTally],
     constants: tuple[JobConstant, ...] | None,
     shifts: tuple[Shift, ...] | None,
 ) -> Census:
@@ -112,13 +114,13 @@ def as_census(
     )
 
 
-def _count_stored(argument: Argument, stored: Stored, deadline: float) -> Tally:
+def _count_stored(argument: Argument, stored: Stored, deadline: float) -> ValueTally:
     assert argument.rule is not None
     recipe, rows = Recipe([argument], LITERAL), None
     if stored.rows is not None:
         rows = on_host(stored.rows)
         rows = rows.nonzero()[:, 0] if rows.dtype is torch.bool else rows.unique()
-    tally = Tally(argument.rule, stored.name, len(stored.tensor if rows is None else rows))
+    tally = ValueTally(argument.rule, stored.name, len(stored.tensor if rows is None else rows))
     step = max(1, CHUNK_ELEMENTS // max(1, stored.tensor[0].numel()))
     for start in (step * each for each in _spread_out(math.ceil((tally.size or 0) / step))):
         keys: Any = range(start, min(start + step, len(stored.tensor)))
@@ -173,7 +175,9 @@ class _Reader:
             return counts
         return Counter({value: math.ceil(count / copies) for value, count in counts.items()})
 
-    def add_to(self, tally: Tally, chunk: list[tuple[int, Any]], row_length: int | None) -> int:
+    def add_to(
+        self, tally: ValueTally, chunk: list[tuple[int, Any]], row_length: int | None
+    ) -> int:
         """Count these samples, all at once if each gives a row. Gives how many could not be."""
         keys, read = [key for key, _ in chunk], tally.read
         with tolerated("count several samples at once"):
@@ -260,7 +264,7 @@ def _count(
     batch_size: int,
     first: list[int],
     deadline: float,
-) -> tuple[Tally, _Method] | None:
+) -> tuple[ValueTally, _Method] | None:
     """From within the fetcher: count a loader's samples, by the first method that proves sound."""
     assert argument.rule is not None
     samples = _Samples(loader, first)
@@ -271,7 +275,7 @@ def _count(
     if reader is None:
         return None
     fields, row_length = reader.checker.fields(tried[:1]), reader.row_length(tried)
-    tally = Tally(argument.rule, size=samples.size, padding=reader.padding)
+    tally = ValueTally(argument.rule, size=samples.size, padding=reader.padding)
     tally.layout = {(field_kind(path), each.dtype, each.dim()) for path, each in fields.items()}
     elements = sum(each.numel() for each in fields.values())
     most, count = max(1, min(CHUNK_SAMPLES, CHUNK_ELEMENTS // max(1, elements))), 1

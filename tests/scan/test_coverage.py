@@ -102,8 +102,7 @@ FOUND = {
     ),
     "a transform that goes wrong now and then": (
         """
-        import random, _cudatriage_probe.scan.data_pass as data_pass
-        data_pass.REPEAT_SECONDS = 600  # so that a busy machine makes as many draws
+        import random
         class Rows(Dataset):
             def __len__(self): return 60
             def __getitem__(self, i): return 7 if i == 33 and random.random() < 0.1 else 1
@@ -311,6 +310,30 @@ def test_a_healthy_job_is_called_clean(tmp_path, case):
     status, report = scanned(tmp_path, CLEAN[case][0])
     assert (status, report["audit"]["left_out"]) == (0, []), report["verdict"]
     assert [each["checked"] for each in report["audit"]["loaders"]] == CLEAN[case][1]
+
+
+SLOW_DRAWS = """
+    import random, _cudatriage_probe.scan.data_pass as data_pass
+    data_pass.MOST_REPEAT_SECONDS = {seconds}
+    class Rows(Dataset):
+        draws = 0
+        def __len__(self): return 8
+        def __getitem__(self, i):
+            self.draws += i == 5
+            if self.draws == 10: time.sleep(0.2)  # as on a busy machine
+            return 7 if random.random() >= 0 and i == 5 and self.draws == 90 else 1
+    epoch(DataLoader(Rows(), 1))
+"""
+
+
+def test_a_stall_does_not_lessen_the_random_draws(tmp_path):
+    status, report = scanned(tmp_path, SLOW_DRAWS.format(seconds=600))
+    assert (status, listed(report)) == (1, [[5]])
+
+
+def test_draws_that_the_clock_cuts_off_are_left_out(tmp_path):
+    status, report = scanned(tmp_path, SLOW_DRAWS.format(seconds=0.1))
+    assert status == 3 and "other random draws" in report["audit"]["left_out"][0]
 
 
 def test_the_loaders_of_two_scripts_are_kept_apart(tmp_path):

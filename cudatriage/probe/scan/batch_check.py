@@ -49,6 +49,7 @@ class BatchVerdict:
     count: int
     bad: list[BadSample] = field(default_factory=list)
     skipped: int = 0  # samples to which some check could not be applied
+    loaded_bytes: int = 0
     notable: dict[Path, set[int]] = field(default_factory=dict)
     widths: dict[Path, int] = field(default_factory=dict)
     counts: dict[int, ValueCounts] = field(default_factory=dict)  # for each check of an index
@@ -102,6 +103,7 @@ class BatchChecker:
         except Exception as error:
             return self._uncollated(samples, indices, error)
         for path, tensor in fields.items():
+            verdict.loaded_bytes += tensor.nbytes
             if is_integer(tensor) and tensor.numel():
                 verdict.notable.setdefault(field_kind(path), set()).update(notable_values(tensor))
                 verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0

@@ -28,8 +28,11 @@ from .recipe import Fields
 STREAM_BATCHES, STREAM_SECONDS = 10_000, 20.0  # a stream that outlasts both may have no end
 MOST_STREAM_SEARCHES = 10
 PROOF_SECONDS = 30.0
-# Random loading is repeated for a moment, or for longer once it is seen to change a checked value.
-REPEAT_SECONDS, VARYING_SECONDS = 1.0, 10.0
+# Random loading is repeated for a fixed amount of work, so that a busy machine draws as often as an
+# idle one. Work is counted in bytes loaded, with a charge for each batch and each sample.
+REPEAT_WORK, VARYING_WORK = 2**26, 2**29  # the second once it is seen to change a checked value
+WORK_OF_A_BATCH, WORK_OF_A_SAMPLE = 2**14, 2**10
+MOST_REPEAT_SECONDS = 30.0  # for slow loading. Draws that this cuts off are listed as left out.
 ENOUGH_DRAWS, MOST_DRAWS = 100, 200  # of each sample; 100 miss a fault of 1 in 20 once in 170
 BATCHES_ASKED_OF_CHANCE = 64
 TRIED_AT_EACH_END = 3
@@ -88,6 +91,7 @@ class DataPass:
         self._loader, self._on_verdict = loader, on_verdict
         self.checked = 0
         self.left_out: list[str] = []  # each has a {} for the loader's name
+        self.remarks: list[str] = []  # on how it was checked
         self.extremes = Extremes()
         self.counts: dict[int, ValueCounts] = collections.defaultdict(ValueCounts)  # by check
         self.has_long_rows: set[int] = set()  # the checks whose elements are not one a sample
@@ -159,19 +163,26 @@ class DataPass:
         self, later: Iterator[tuple[int, BatchVerdict]], batches: int, is_random: bool
     ) -> None:
         """Check further draws, since a random transform may make a bad value only now and then."""
-        began, varies, count = time.monotonic(), False, 0
+        deadline = time.monotonic() + MOST_REPEAT_SECONDS
+        varies, is_late, count, work = False, False, 0, 0
         for count, (first, verdict) in enumerate(later, 1):
             varies |= _values_in(verdict) != first
+            work += WORK_OF_A_BATCH + WORK_OF_A_SAMPLE * verdict.count + verdict.loaded_bytes
             self._add(None, dataclasses.replace(verdict, count=0, skipped=0))
-            seconds = VARYING_SECONDS if varies else REPEAT_SECONDS if is_random else 0
-            is_late = count >= 2 and time.monotonic() - began > seconds
-            if is_late or count >= MOST_DRAWS * batches:
+            allowed = VARYING_WORK if varies else REPEAT_WORK if is_random else 0
+            if (count >= 2 and work > allowed) or count >= MOST_DRAWS * batches:
                 break
-        if varies and count < ENOUGH_DRAWS * batches:
-            draws = 1 + count // batches
-            self.left_out.append(
-                f"other random draws of {{}}, whose checked values change with each ({draws:,} of "
-                "each sample checked)"
+            if is_late := allowed > 0 and time.monotonic() > deadline:
+                break
+        if count >= ENOUGH_DRAWS * batches:
+            return
+        draws = f"{1 + count // batches:,} of each sample checked"
+        if varies or is_late:
+            why = "whose checked values change with each" if varies else "which loads slowly"
+            self.left_out.append(f"other random draws of {{}}, {why} ({draws})")
+        elif is_random:
+            self.remarks.append(
+                f"It loads at random, but no draw changed a checked value ({draws})."
             )
 
     def _pack_the_longest(self) -> None:

@@ -236,6 +236,7 @@ class LoaderScan:
     def _finish_pass(self, done: DataPass, loader: Any, numbers: list[int]) -> None:
         self._bar.show(done.checked, self._row_count, is_last=True)
         self._left_out += done.left_out
+        self.status.limits += done.remarks
         if self.draws is None and not done.left_out:
             self.status.size = done.checked
         if done.started_elsewhere and data_state.digest(loader) not in self.states:

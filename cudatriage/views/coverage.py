@@ -60,4 +60,5 @@ def what_is_wrong(row: BadSample) -> Phrase:
 def where_it_is(row: BadSample) -> Phrase:
     if row.source is None:
         return ()
-    return source_facts.files(row.source) or source_facts.row(row.source)
+    place = source_facts.files(row.source) or source_facts.row(row.source)
+    return (*place, *source_facts.cell(row.source))

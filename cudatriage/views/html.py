@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from cudatriage.report import Report
-from cudatriage.views import markdown, phrases, summary, tables
+from cudatriage.views import fix_facts, markdown, phrases, summary, tables
 from cudatriage.views.plots import curve, tensor_plots
 from cudatriage.views.plots.thread_map import thread_map
 from cudatriage.views.sharing import Draft, Drafts, folded_log, is_web_link
@@ -55,10 +55,12 @@ def _environment() -> jinja2.Environment:
         phrases=phrases,
         summary=summary,
         tables=tables,
+        fix_facts=fix_facts,
         curves=curve.curves,
         undrawn_metrics=curve.undrawn,
         window_on=tensor_plots.Window.on,
         bars=tensor_plots.bars,
+        census_bars=tensor_plots.census_bars,
         thread_map=thread_map,
         folded_log=folded_log,
         style=_asset("report.css") + _asset("plots.css"),

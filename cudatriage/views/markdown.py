@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cudatriage.probe.protocol.pinpoint import Frame, Link, Pinpoint
 from cudatriage.report import Audit, Cause, Event, Report
-from cudatriage.views import phrases, summary, tables
+from cudatriage.views import fix_facts, phrases, summary, tables
 from cudatriage.views.phrases import Code, Phrase, first, inline_code, phrase
 from cudatriage.views.sharing import Draft, Drafts, folded_log, is_web_link
 from cudatriage.views.strings import one_line
@@ -32,22 +32,39 @@ def markdown_of(draft: Draft) -> str:
 
 
 def _answer(report: Report, most: int) -> Iterator[str]:
-    yield f"### {prose(summary.verdict(report))}"
+    yield f"### {prose(summary.headline(report))}"
     for caution in first(summary.cautions(report), most):
         yield f"> [!WARNING]\n> {prose(caution)}"
+    trials = _facts(fix_facts.evidence(report, most))
+    if report.fix and fix_facts.held(report):
+        diff = "\n".join(line for _, line in fix_facts.diff_lines(report.fix.patch, most))
+        yield from (diff and fenced(diff, "diff"), *_next_step(report), trials, *_crash(report))
+    else:
+        yield from (*_crash(report), trials, *_next_step(report))
+
+
+def _crash(report: Report) -> Iterator[str]:
+    if report.fix:
+        yield f"**The crash:** {prose(summary.verdict(report))}"
     yield _facts(summary.facts(report))
     if cause := summary.leading_cause(report):
         title = "Likely cause" if cause.evidence else "Common cause, not shown here"
         yield f"**{title}:** {joined(phrase(cause.summary, cause.fix))}"
+
+
+def _next_step(report: Report) -> Iterator[str]:
     if step := summary.next_step(report):
-        yield f"**Next step:** {prose(step.text)}"
+        yield f"**{summary.step_heading(report).title}:** {prose(step.text)}"
         yield fenced(step.command) if step.command else ""
 
 
 def _details(report: Report, most: int) -> Iterator[tuple[str, Iterable[str]]]:
     if report.events:
         yield "Likely causes", _causes(report.events[0], most)
+    yield "All the values", _censuses(report, most)
     if report.pinpoint:
+        path = tables.path_of_limit(report.pinpoint, most)
+        yield "From the layer to its setting", ["\n".join(f"1. {joined(row)}" for row in path)]
         yield "The tensor", _tensor(report.pinpoint, most)
     if report.audit:
         yield "Every bad sample", _audit(report.audit, most)
@@ -80,6 +97,18 @@ def _cause(position: int, cause: Cause, most: int) -> Iterator[str]:
         yield f"**Check:**\n\n{fenced(cause.check)}"
     if cause.fix:
         yield f"**Fix:** {prose(cause.fix)}"
+    if cause.open_question:
+        yield f"**Only you can tell** {prose(cause.open_question)}."
+    if rejected := tables.rejected_changes(cause, most):
+        yield f"**Rejected:**\n\n{_bullets(rejected, most)}"
+
+
+def _censuses(report: Report, most: int) -> Iterator[str]:
+    for title, split, limit in tables.censuses(report):
+        against = "" if limit is None else f", for a limit of {limit}"
+        yield f"#### {prose(title)}{against} {prose(tables.census_caption(split))}"
+        yield _table(tables.census_values(split, most))
+        yield _table(tables.first_bad_samples(split, most))
 
 
 def _tensor(pinpoint: Pinpoint, most: int) -> Iterator[str]:
@@ -132,7 +161,11 @@ def _frame(frame: Frame) -> str:
 
 
 def _facts(facts: list[Entry]) -> str:
-    return "\n".join(f"- **{prose(label) or '?'}:** {joined(parts)}" for label, parts in facts)
+    """A row with no label continues the one before it."""
+    return "\n".join(
+        f"- **{prose(label) or '?'}:** {joined(parts)}" if label else f"  - {joined(parts)}"
+        for label, parts in facts
+    )
 
 
 def _bullets(texts: Sequence[str], most: int) -> str:
@@ -196,9 +229,9 @@ def span(text: str) -> str:
     return f"{ticks} {text} {ticks}" if "`" in text else f"{ticks}{text}{ticks}"
 
 
-def fenced(text: str) -> str:
+def fenced(text: str, language: str = "text") -> str:
     text, ticks = _delimited(text, 3)
-    return f"{ticks}text\n{text}\n{ticks}"
+    return f"{ticks}{language}\n{text}\n{ticks}"
 
 
 def _delimited(text: str, fewest: int) -> tuple[str, str]:

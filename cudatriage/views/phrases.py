@@ -70,7 +70,7 @@ def bracketed(numbers: Sequence[int]) -> str:
     return f"[{listed(numbers, 12)}]"
 
 
-def ranges(numbers: Iterable[int], most: int = 8) -> str:
+def ranges(numbers: Iterable[int], most: int = 8, through: str = "-") -> str:
     """Such as "0-3, 5, 6 and 40 more"."""
     runs: list[list[int]] = []
     for value in sorted(set(numbers)):
@@ -79,7 +79,7 @@ def ranges(numbers: Iterable[int], most: int = 8) -> str:
         else:
             runs.append([value, value])
     shown = ", ".join(
-        str(low) if low == high else f"{low}{', ' if high == low + 1 else '-'}{high}"
+        str(low) if low == high else f"{low}{', ' if high == low + 1 else through}{high}"
         for low, high in runs[:most]
     )
     left = sum(high - low + 1 for low, high in runs[most:])

@@ -7,14 +7,19 @@ and the names that the job's code uses. So a field that is added later stays pri
 import collections
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PureWindowsPath
+from typing import TypeVar
 
-from cudatriage.probe.protocol.pinpoint import FileChange, Picture, Pinpoint, SampleSource
-from cudatriage.probe.protocol.scan_results import BadSample
-from cudatriage.report import Audit, Cause, Report
+from cudatriage.probe.protocol.census import Census, FileDifference, Split
+from cudatriage.probe.protocol.pinpoint import FileChange, Number, Picture, Pinpoint, SampleSource
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
+from cudatriage.report import Audit, Cause, Fix, Report
 from cudatriage.views.credentials import REDACTED
+from cudatriage.views.plots.tensor_plots import Window
 from cudatriage.views.strings import map_text
+
+S = TypeVar("S", bound=Split)
 
 MOST_CLASSES = 1000  # with more, the labels are probably tokens
 MOST_OF_A_KIND = 8  # more files than that in one folder are probably named for samples
@@ -22,6 +27,7 @@ _SAFE_ENTRY = re.compile(
     r'(?:[\w.]+(?:\["[a-z_]+"\])*|elements |/\w+)\[[\d:, ]+\]|DataFrame row \d+'
 )
 _SPECIAL_TOKEN = re.compile(r"<[^\s]*>|\[[A-Z_]+\]")
+_HUNK = re.compile(r"@@ -(\d{1,9})(?:,\d+)? \+")
 _SUFFIX = re.compile(r"(?:\.[A-Za-z][A-Za-z0-9]{0,10})?")
 # These errors quote names from the code. Any other may quote the data that it choked on.
 _QUOTES_NO_DATA = """
@@ -44,6 +50,7 @@ def without_data(report: Report) -> tuple[Report, int]:
             for event in report.events
         ),
         files=remover.changes(report.files),
+        fix=report.fix and remover.fix(report.fix),
     )
     return map_text(report, remover.in_sentences()), len(remover.removed)
 
@@ -61,7 +68,7 @@ class _Remover:
 
     def source(self, source: SampleSource) -> SampleSource:
         is_special = source.token is None or _SPECIAL_TOKEN.fullmatch(source.token)
-        for piece in filter(None, (*source.ids.values(), source.excerpt)):
+        for piece in filter(None, (*source.ids.values(), source.excerpt, source.cell)):
             self._hide(f"\0{piece}")  # counted, and quoted in no sentence
         return SampleSource(
             files=tuple(map(self._file, source.files)),
@@ -78,14 +85,56 @@ class _Remover:
             token=source.token if is_special else None,
             input=source.input,
             generated=source.generated,
+            row=source.row,
+            column=source.column,
+            cell=source.cell and REDACTED,
+            cell_count=source.cell_count,
+            was_missing=source.was_missing,
+            timed_out=source.timed_out,
         )
 
     def pinpoint(self, found: Pinpoint) -> Pinpoint:
+        picture = _picture(found)
+        if picture != found.picture:
+            self._hide("\0the picture")
         return dataclasses.replace(
             found,
             source=found.source and self.source(found.source),
             sample_path=found.sample_path and self._file(found.sample_path),
-            picture=_picture(found),
+            picture=picture,
+            census=found.census and self.census(found.census, _are_classes(found)),
+        )
+
+    def census(self, census: Census, are_classes: bool) -> Census:
+        splits = tuple(self._split(each, are_classes) for each in census.splits)
+        return dataclasses.replace(self._split(census, are_classes), splits=splits)
+
+    def _split(self, split: S, are_classes: bool) -> S:
+        """The totals stay. One sample's values stay only as classes, as tokens spell its text."""
+        first_bad = tuple(
+            dataclasses.replace(
+                each,
+                values=each.values if are_classes else (),
+                file=each.file and self._file(each.file),
+            )
+            for each in split.first_bad
+        )
+        differences = tuple(map(self._difference, split.differences))
+        return dataclasses.replace(split, first_bad=first_bad, differences=differences)
+
+    def _difference(self, found: FileDifference) -> FileDifference:
+        def safe(text: str) -> str:
+            is_suffix = found.trait == "suffix" and _SUFFIX.fullmatch(text)
+            return text if is_suffix or found.trait == "image-mode" else self._hide(f"\0{text}")
+
+        return dataclasses.replace(found, bad=safe(found.bad), good=tuple(map(safe, found.good)))
+
+    def fix(self, fix: Fix) -> Fix:
+        return dataclasses.replace(
+            fix,
+            patch=fix.patch and "".join(f"{line}\n" for line in _changed_lines(fix.patch)),
+            changes=tuple(dataclasses.replace(each, patch=None) for each in fix.changes),
+            next_cause=fix.next_cause and self.cause(fix.next_cause),
         )
 
     def cause(self, cause: Cause) -> Cause:
@@ -114,7 +163,9 @@ class _Remover:
         )
         loaders = (
             dataclasses.replace(
-                each, bad=tuple(self.row(r) if r.error or r.source else r for r in each.bad)
+                each,
+                bad=tuple(self.row(r) if r.error or r.source else r for r in each.bad),
+                checks=tuple(map(_with_only_totals, each.checks)),
             )
             for each in audit.loaders
         )
@@ -139,7 +190,7 @@ class _Remover:
         known = re.compile(rf"(?<![\w/\\.])(?:{'|'.join(map(re.escape, pieces)) or '(?!)'})(?!\w)")
 
         def change(text: str) -> str:
-            return known.sub(lambda piece: self.removed[piece[0]], _ERROR.sub(self._error, text))
+            return _ERROR.sub(self._error, known.sub(lambda piece: self.removed[piece[0]], text))
 
         return change
 
@@ -150,9 +201,60 @@ class _Remover:
         return _QUOTED.sub(lambda quoted: f"'{self._hide(chr(0) + quoted[0])}'", error[0])
 
 
+def _with_only_totals(check: FieldCheck) -> FieldCheck:
+    if check.census is None:
+        return check
+    census = dataclasses.replace(check.census, first_bad=(), differences=(), splits=())
+    return dataclasses.replace(check, census=census)
+
+
+def _changed_lines(patch: str) -> Iterator[str]:
+    """The diff without its context lines, with a heading that places each run of changes.
+
+    In a config file the neighbours of a setting are often paths and passwords. So
+    `@@ -3,7 +3,7 @@`, with three lines of context, becomes `@@ line 6 @@` with none.
+    """
+    number, is_in_run = 0, False
+    for line in patch.splitlines():
+        if hunk := _HUNK.match(line):
+            number, is_in_run = int(hunk[1]), False
+        elif line.startswith(("--- a/", "+++ b/")):
+            yield line
+        elif line.startswith(("-", "+")):
+            if not is_in_run:
+                yield f"@@ line {number} @@"
+            yield line
+            number, is_in_run = number + line.startswith("-"), True
+        elif line.startswith(" "):
+            number, is_in_run = number + 1, False
+
+
+def _are_classes(found: Pinpoint) -> bool:
+    return found.limit is not None and found.limit <= MOST_CLASSES and found.op != "embedding"
+
+
 def _picture(found: Pinpoint) -> Picture | None:
-    """Class numbers and probabilities are safe. Token ids and a model's input are not."""
-    is_few = found.limit is not None and found.limit <= MOST_CLASSES and found.op != "embedding"
-    return (
-        found.picture if is_few or (found.limit is None and found.valid_min is not None) else None
+    """Class numbers and a few probabilities are safe. Token ids and a model's input are not.
+
+    A grid of many shades may be the user's image, as an autoencoder's target is. Of such a grid
+    only the places of NaN and infinity are kept, as those of large values would trace its outline.
+    """
+    picture, is_probability = found.picture, found.limit is None and found.valid_min is not None
+    if picture is None or not (_are_classes(found) or is_probability):
+        return None
+    window = Window.on(picture)
+    if window.labelled or window.is_mask():
+        return picture
+    if not isinstance(found.value, str):
+        return None
+    blank: Number = "nan"  # which is drawn as an empty cell
+    return dataclasses.replace(
+        picture,
+        values=tuple((blank,) * len(row) for row in picture.values),
+        bad=tuple(
+            (r, c)
+            for r, row in enumerate(picture.values)
+            for c, value in enumerate(row)
+            if isinstance(value, str)
+        ),
     )

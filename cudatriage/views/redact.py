@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from cudatriage import shell
 from cudatriage.report import Report
 from cudatriage.views.credentials import REDACTED, kind_of_named, remove_secrets
 from cudatriage.views.phrases import counted
@@ -46,9 +47,9 @@ def redact(report: Report) -> tuple[Report, str]:
     """The report without its secrets, and a sentence that says what is gone."""
     report, pieces_of_data = without_data(report)
     redactor = _Redactor()
+    report = _with_safe_commands(report, redactor)
     report = dataclasses.replace(
         report,
-        command=tuple(redactor.arguments(report.command)),
         environment={key: redactor.named(key, text) for key, text in report.environment.items()},
         variables=dict(redactor.allowed(report.variables)),
         # As one text, because a private key spans lines.
@@ -57,6 +58,25 @@ def redact(report: Report) -> tuple[Report, str]:
     report = redactor.remove_repeats(map_text(report, redactor.text))
     excerpt = tuple(line for text in report.excerpt for line in text.split("\n"))
     return dataclasses.replace(report, excerpt=excerpt), redactor.account(pieces_of_data)
+
+
+def _with_safe_commands(report: Report, redactor: "_Redactor") -> Report:
+    """Redacts the job's command and that of a fix, also where the next step spells them out."""
+    fix, step = report.fix, report.next_step
+    old, new = report.command, (fix and fix.command) or ()
+    safe = {command: tuple(redactor.arguments(command)) for command in (old, new)}
+
+    def respelled(text: str) -> str:
+        for command in sorted(safe, key=len, reverse=True):
+            text = text.replace(shell.join(command), shell.join(safe[command]))
+        return text
+
+    if fix:  # no view shows the command of a single trial
+        changes = tuple(dataclasses.replace(each, command=None) for each in fix.changes)
+        fix = dataclasses.replace(fix, command=safe[new] or None, changes=changes)
+    return dataclasses.replace(
+        report, command=safe[old], fix=fix, next_step=step and map_text(step, respelled)
+    )
 
 
 class _Redactor:

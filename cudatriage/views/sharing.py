@@ -39,7 +39,7 @@ class Drafts:
         for length, rows in LIMITS:
             footnotes = (self._account,) if rows == LIMITS[0][1] else (self._account, CUT)
             yield Draft(_clipped(self._report, length), rows, footnotes)
-        bare = Report(verdict=clip(summary.verdict(self._report), 500))
+        bare = Report(verdict=clip(summary.headline(self._report), 500))
         yield Draft(bare, 1, (self._account, CUT_TO_VERDICT))
 
     def first_to_fit(self, render: Callable[[Draft], str], size: int) -> str:

@@ -11,25 +11,46 @@ def files(source: SampleSource) -> Phrase:
     if not source.files:
         return ()
     first, *others = source.files
-    offset = None
+    within = None
     if source.offset is not None:
-        offset = f"element {source.offset:,}, at byte {source.byte_offset or 0:,}"
+        within = f"element {source.offset:,}, at byte {source.byte_offset or 0:,}"
+    elif source.line is None and source.row is not None:
+        within = f"row {source.row}, counted from 0"
     return phrase(
         Place(first if source.line is None else f"{first}:{source.line}"),
-        offset,
-        Aside("holds the value") if source.file_holds_value and not offset else None,
-        Aside("read with") if others else None,
+        within,
+        Aside("(holds the value)") if source.file_holds_value and not within else None,
+        Aside("also read:") if others else None,
         *phrases.first([Place(file) for file in others], MOST_FILES - 1),
     )
 
 
+def cell(source: SampleSource) -> Phrase:
+    """The raw record's cell, such as "column plan: 'Pro'"."""
+    if source.cell is None:
+        return ()
+    column = "" if source.column is None else f"column {source.column}: "
+    return (Code(f"{column}{source.cell!r}"),)
+
+
+def cells_like_it(source: SampleSource) -> Aside | None:
+    if source.cell is None or not source.cell_count:
+        return None
+    if source.cell_count == 1:
+        return Aside("(the only such cell)")
+    return Aside(f"(one of {source.cell_count:,} such cells)")
+
+
 def row(source: SampleSource) -> Phrase:
-    return phrase(
+    """The sample's place in the dataset's own lists and tables."""
+    named = (
         *map(Code, source.entries),
         *(Code(f"{name}={value}") for name, value in source.ids.items()),
-        Aside("from" if source.entries else "loaded from") if source.loaded_from else None,
-        *map(Place, source.loaded_from),
     )
+    if not source.loaded_from or (source.cell is not None and not named):
+        return named
+    lead = "from" if named else "not known, but the dataset was built from"
+    return (*named, Aside(lead), *map(Place, source.loaded_from))
 
 
 def text(source: SampleSource) -> Phrase:

@@ -9,9 +9,13 @@ from cudatriage.probe.protocol.pinpoint import SampleSource
 from cudatriage.probe.protocol.scan_results import BadSample
 from cudatriage.report import AuditLoader, Report
 from cudatriage.views import phrases
-from cudatriage.views.strings import one_line, printable
+from cudatriage.views.strings import printable
 
-HEADINGS = "loader sample value elements op where file line row ids inferred error".split()
+# Scripts may read these by position, so a new one goes at the end.
+HEADINGS = """
+    loader sample value elements op where file line row ids inferred error
+    file_row column cell other_files
+""".split()
 # Where a formula would start, also for a spreadsheet that splits at semicolons, and `007`.
 _NOT_READ_AS_TEXT = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+@-])|^(?=[\d.,/:eE+-]*\d$)')
 
@@ -41,6 +45,7 @@ def _row(loader: AuditLoader, row: BadSample) -> list[object]:
         *(next(iter(source.files), None), source.line, " ".join(source.entries)),
         " ".join(f"{name}={value}" for name, value in source.ids.items()),
         *("yes" if row.inferred else None, row.error),
+        *(source.row, source.column, source.cell, " ".join(source.files[1:])),
     ]
 
 
@@ -48,4 +53,5 @@ def _as_text(cell: object) -> object:
     """A spreadsheet would run a file that is named `=cmd()`, unless an apostrophe leads it."""
     if not isinstance(cell, str):
         return cell
-    return _NOT_READ_AS_TEXT.sub("'", one_line(printable(cell)))
+    # A space at either end stays, as it may be the very typo that the row is listed for.
+    return _NOT_READ_AS_TEXT.sub("'", re.sub(r"[\n\t]", " ", printable(cell)))

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint, SampleSource, Series, format_number
 from cudatriage.report import Audit, Cause, Event, NextStep, Report
-from cudatriage.views import phrases, source_facts
+from cudatriage.views import phrases, range_facts, source_facts
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, counted, phrase
 
 MOST_NAMED_EVENTS = 3
@@ -15,6 +15,16 @@ MOST_NAMED_EVENTS = 3
 class Entry(NamedTuple):
     label: str
     phrase: Phrase
+
+
+def labelled(label: str, rows: list[Phrase]) -> list[Entry]:
+    """Several rows under one label."""
+    return [Entry("" if at else label, row) for at, row in enumerate(rows)]
+
+
+def headline(report: Report) -> str:
+    """The first sentence of every view: the outcome of `fix`, or else the verdict."""
+    return report.fix.summary if report.fix else verdict(report)
 
 
 def verdict(report: Report) -> str:
@@ -38,6 +48,27 @@ def leading_cause(report: Report) -> Cause | None:
 
 def causes(report: Report) -> tuple[Cause, ...]:
     return report.events[0].causes if report.events else ()
+
+
+def cause_to_mend(report: Report) -> Cause | None:
+    """The cause that the next step is about, which is a later one if `fix` got past the first."""
+    return (report.fix and report.fix.next_cause) or next(iter(causes(report)), None)
+
+
+class StepHeading(NamedTuple):
+    title: str
+    standing: Literal["held", "open", "untried"]  # only a change that held may look like success
+
+
+def step_heading(report: Report) -> StepHeading:
+    cause, step = cause_to_mend(report), next_step(report)
+    if report.fix and report.fix.outcome == "held":
+        return StepHeading("Next step", "held")
+    if cause and cause.open_question and step and step.gives_fix:
+        return StepHeading("For you to decide", "open")
+    if report.fix:
+        return StepHeading("Left to you", "open")
+    return StepHeading("Next step", "untried")
 
 
 def cautions(report: Report) -> tuple[str, ...]:
@@ -102,9 +133,12 @@ def _pinpoint_facts(pinpoint: Pinpoint) -> list[Entry]:
         Entry("what", phrase(code(element(pinpoint)), _tensor(pinpoint))),
         Entry("when", _when(pinpoint, source)),
         Entry("file", source_facts.files(source)),
+        Entry("cell", phrase(*source_facts.cell(source), source_facts.cells_like_it(source))),
         Entry("row", source_facts.row(source)),
         Entry("text", source_facts.text(source)),
         Entry("origin", origin(pinpoint)),
+        *labelled("values", range_facts.values(pinpoint.census)),
+        *labelled("limit", range_facts.limit(pinpoint)),
     ]
 
 
@@ -169,8 +203,17 @@ def origin(pinpoint: Pinpoint) -> Phrase:
             return phrase(phrases.place(link), Code(link.code or link.op), did, module)
         caller = () if inner.file == link.file else (Aside("called from"), phrases.place(link))
         return phrase(*_library_line(inner), did, module, *caller)
-    if not pinpoint.arrived_bad:
+    source = pinpoint.source or SampleSource()
+    if source.file_holds_value:  # so no line made it bad
         return ()
+    cut_short = Aside("(the search ran out of time)") if source.timed_out else None
+    if source.cell is None:
+        return phrase(*_delivery(pinpoint), cut_short) if pinpoint.arrived_bad else ()
+    return phrase("It was made from that cell, by a line that was not found.", cut_short)
+
+
+def _delivery(pinpoint: Pinpoint) -> Phrase:
+    """Where the trail of a value ends that has neither an origin nor a record."""
     added_by, dataset = pinpoint.source and pinpoint.source.added_by, pinpoint.dataset
     if added_by == "collate":
         return ("The collate function added it: no sample holds it.",)

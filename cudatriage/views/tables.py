@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from cudatriage.probe.protocol.census import CensusSample, CensusValue, Split
 from cudatriage.probe.protocol.pinpoint import (
     FileChange,
     Frame,
@@ -14,8 +15,8 @@ from cudatriage.probe.protocol.pinpoint import (
     format_number,
 )
 from cudatriage.probe.protocol.scan_results import BadSample
-from cudatriage.report import Attempt, Audit, AuditGroup, AuditLoader, Event, Rank, Report
-from cudatriage.views import coverage, phrases, summary
+from cudatriage.report import Attempt, Audit, AuditGroup, AuditLoader, Cause, Event, Rank, Report
+from cudatriage.views import coverage, phrases, range_facts, summary
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, counted, phrase
 from cudatriage.views.summary import Entry
 
@@ -24,6 +25,7 @@ Row = tuple[Phrase, ...]
 
 # Maintainers ask for these every time, so a gap in them is worth showing.
 ASKED_FOR = {"torch": "torch", "cuda": "CUDA", "driver": "driver", "gpu": "GPU"}
+MOST_CENSUSES = 4
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,70 @@ def valid_range(pinpoint: Pinpoint) -> str | None:
     if low is not None and high is not None:
         return f"{format_number(low)} to {format_number(high)}"
     return None if pinpoint.limit is None else f"below {pinpoint.limit}"
+
+
+class CountedSplit(NamedTuple):
+    title: str
+    split: Split
+    limit: int | None
+
+
+def censuses(report: Report) -> list[CountedSplit]:
+    """The pinpoint's splits or, where a scan found no crash, the argument of each check."""
+    if found := report.pinpoint:
+        splits = (found.census, *found.census.splits) if found.census else ()
+        every = [CountedSplit(each.name or "The dataset", each, found.limit) for each in splits]
+    else:
+        every = [
+            CountedSplit(f"{loader.name}, at {check.op}", check.census, check.limit)
+            for loader in (report.audit.loaders if report.audit else ())
+            for check in loader.checks
+            if check.census
+        ]
+    return [each for each in every if each.split.values][:MOST_CENSUSES]
+
+
+def census_values(split: Split, most: int) -> Table:
+    """In order, unless some must be cut: then the bad ones come first."""
+
+    def row(each: CensusValue) -> Row:
+        return (
+            (Code(str(each.value)),),
+            phrase(None if each.samples is None else f"{each.samples:,}"),
+            (f"{each.elements:,}",),
+            phrase("bad" if each.bad else None),
+        )
+
+    values = list(split.values)
+    if len(values) > most:
+        values.sort(key=lambda each: not each.bad)
+    return _table(("Value", "Samples", "Elements", "Check"), values, row, most)
+
+
+def census_caption(split: Split) -> str:
+    read = range_facts.how_much_was_read(split)
+    if range_facts.lists_every_value(split):
+        return read
+    return f"{read}: of {split.distinct:,} different values, only those at each end"
+
+
+def first_bad_samples(split: Split, most: int) -> Table:
+    def row(each: CensusSample) -> Row:
+        held = phrases.ranges(each.values, 20, through=" to ")
+        return (str(each.sample),), phrase(Place(each.file or "")), phrase(held)
+
+    return _table(("First bad samples", "File", "Values"), split.first_bad, row, most)
+
+
+def path_of_limit(pinpoint: Pinpoint, most: int) -> list[Phrase]:
+    """Every line from the layer to the setting. Empty where the `limit` fact has them all."""
+    rows = range_facts.limit(pinpoint, most)
+    return [] if rows == range_facts.limit(pinpoint) else rows
+
+
+def rejected_changes(cause: Cause, most: int) -> list[str]:
+    rejected = [each for each in cause.changes if each.objections]
+    return [" ".join((f"{each.text}.", *each.objections[:most])) for each in rejected]
 
 
 def kernel(event: Event) -> list[Entry]:
@@ -159,8 +225,8 @@ def bad_samples(audit: Audit, most: int) -> Table:
 
 
 def covered(audit: Audit, most: int) -> list[Entry]:
-    lines = (enumerate(coverage.of_loader(loader)[:most]) for loader in audit.loaders[:most])
-    return [Entry("" if at else "covered", line) for each in lines for at, line in each]
+    loaders = (coverage.of_loader(loader)[:most] for loader in audit.loaders[:most])
+    return [entry for rows in loaders for entry in summary.labelled("covered", rows)]
 
 
 def ranks(report: Report, most: int) -> Table:

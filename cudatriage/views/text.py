@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from cudatriage.probe.protocol.pinpoint import format_number
 from cudatriage.probe.protocol.scan_results import BadSample
 from cudatriage.report import Attempt, Audit, AuditLoader, Cause, NextStep, Report
-from cudatriage.views import coverage, phrases, summary
+from cudatriage.views import coverage, fix_facts, phrases, summary
 from cudatriage.views.phrases import Aside, Code, Phrase, Place, phrase
 from cudatriage.views.strings import clip, map_text, one_line, printable
-from cudatriage.views.summary import Entry
+from cudatriage.views.summary import Entry, labelled
 from cudatriage.views.terminal import Terminal
 
 SCREEN_LINES = 30
 FEWEST_CAUSES = 2
 MOST_EVIDENCE = 3
 MOST_ROWS = 6
+MOST_DIFF_LINES = 60
+DIFF_COLOURS = {"added": "green", "removed": "red", "heading": "dim"}
 LONGEST_TEXT = 600
 GAP = "   "
 LABEL_WIDTH = 8
@@ -30,32 +32,38 @@ def render_text(report: Report, terminal: Terminal) -> str:
     report = map_text(report, printable)
     page = _Page(terminal)
     failed = bool(report.events or report.pinpoint or (report.audit and report.audit.groups))
-    answer = [
-        page.prose(summary.verdict(report), "red" if failed else None, bold=True),
-        page.remarks("Warning: ", summary.cautions(report), "yellow"),
-        page.facts([*summary.facts(report), *_further_facts(report)]),
-    ]
-    ending = [
-        page.remarks("Note: ", report.notes, "dim"),
-        _next_step(page, report),
-        _saved(terminal, report),
-    ]
-    room = SCREEN_LINES - sum(len(block) + 1 for block in answer + ending if block)
-    causes = [] if report.pinpoint else _causes(page, report, room)
-    return "\n\n".join("\n".join(block) for block in (*answer, causes, *ending) if block) + "\n"
+    verdict = page.prose(summary.verdict(report), "red" if failed else None, bold=True)
+    warnings = page.remarks("Warning: ", summary.cautions(report), "yellow")
+    facts = page.facts([*summary.facts(report), *_further_facts(report)])
+    step = _next_step(page, report)
+    ending = [page.remarks("Note: ", report.notes, "dim"), _saved(terminal, report)]
+    if report.fix is None:
+        taken = sum(len(block) + 1 for block in (verdict, warnings, facts, step, *ending) if block)
+        causes = [] if report.pinpoint else _causes(page, report, SCREEN_LINES - taken)
+        blocks = [verdict, warnings, facts, causes, step]
+    else:
+        held = fix_facts.held(report)
+        outcome = page.prose(report.fix.summary, "green" if held else "yellow", bold=True)
+        trials = page.facts(fix_facts.evidence(report, MOST_ROWS))
+        crash = [page.prose(f"The crash: {summary.verdict(report)}", bold=True), facts]
+        if held:
+            blocks = [outcome, warnings, page.diff(report.fix.patch), step, trials, *crash]
+        else:
+            blocks = [outcome, warnings, *crash, trials, step]
+    return "\n\n".join("\n".join(block) for block in (*blocks, *ending) if block) + "\n"
 
 
 def _further_facts(report: Report) -> Iterator[Entry]:
     if report.audit and report.source != "scan":
         yield from _audit(report.audit)
     if report.pinpoint:
-        yield from _labelled("why", _reasons(report))
+        yield from labelled("why", _reasons(report))
     if report.audit and report.source == "scan":
-        yield from _labelled("bad", _bad_samples(report.audit))
+        yield from labelled("bad", _bad_samples(report.audit))
         for loader in report.audit.loaders:
-            yield from _labelled("covered", coverage.of_loader(loader))
+            yield from labelled("covered", coverage.of_loader(loader))
     elif not report.pinpoint:
-        yield from _labelled("ran", [_attempt(a) for a in report.attempts[-MOST_ROWS:]])
+        yield from labelled("ran", [_attempt(a) for a in report.attempts[-MOST_ROWS:]])
 
 
 def _reasons(report: Report) -> list[Phrase]:
@@ -65,11 +73,6 @@ def _reasons(report: Report) -> list[Phrase]:
         return []
     fresh = [text for at, text in enumerate(cause.evidence) if at not in cause.restating]
     return [(cause.summary,), *((Aside(text),) for text in fresh[:MOST_EVIDENCE])]
-
-
-def _labelled(label: str, rows: list[Phrase]) -> Iterator[Entry]:
-    for i, row in enumerate(rows):
-        yield Entry("" if i else label, row)
 
 
 def _audit(audit: Audit) -> Iterator[Entry]:
@@ -101,7 +104,7 @@ def _bad_samples(audit: Audit) -> list[Phrase]:
         for loader, row in every[:MOST_ROWS]
     ]
     more = f"and {len(every) - len(rows):,} more: `-o bad.csv` lists them all"
-    return rows + [(Aside(more),)] * (len(every) > len(rows))
+    return [*rows, (Aside(more),)] if len(every) > len(rows) else rows
 
 
 def _attempt(attempt: Attempt) -> Phrase:
@@ -130,7 +133,7 @@ def _causes(page: _Page, report: Report, room: int) -> list[str]:
 
 def _advice(page: _Page, cause: Cause, step: NextStep) -> list[str]:
     """What the next step is about to say is not said twice."""
-    evidence = [*_labelled("seen", [(text,) for text in cause.evidence[:MOST_EVIDENCE]])]
+    evidence = labelled("seen", [(text,) for text in cause.evidence[:MOST_EVIDENCE]])
     lines = page.facts(evidence, CAUSE_INDENT)
     if cause.check and cause.check == step.command:
         lines += page.facts([Entry("check", SEE_BELOW)], CAUSE_INDENT)
@@ -179,12 +182,19 @@ class _Page:
         lines = enumerate(text.strip("\n").splitlines())
         return [leads[i > 0] + self._terminal.paint(line, "green") for i, line in lines]
 
+    def diff(self, patch: str | None) -> list[str]:
+        return [
+            self._terminal.paint(clip(line, LONGEST_TEXT), DIFF_COLOURS.get(kind))
+            for kind, line in fix_facts.diff_lines(patch, MOST_DIFF_LINES)
+        ]
+
     def facts(self, facts: list[Entry], indent: int = 2) -> list[str]:
         lines = []
-        width = self._terminal.width - indent - LABEL_WIDTH
+        label_width = max([LABEL_WIDTH, *(len(label) + 1 for label, _ in facts)])
+        width = self._terminal.width - indent - label_width
         for label, parts in facts:
             for i, line in enumerate(self._flow(parts, width)):
-                lead = self._terminal.paint(("" if i else label).ljust(LABEL_WIDTH), "dim")
+                lead = self._terminal.paint(("" if i else label).ljust(label_width), "dim")
                 lines.append(" " * indent + lead + line)
         return lines
 

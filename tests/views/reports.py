@@ -5,6 +5,8 @@ import math
 import types
 import typing
 
+from cudatriage.probe.protocol.census import Census, CensusSample, CensusValue
+from cudatriage.probe.protocol.limit_setting import LimitSetting
 from cudatriage.probe.protocol.pinpoint import Bin, Dataset, Frame, Link, Picture, Pinpoint, Series
 from cudatriage.report import (
     Attempt,
@@ -12,11 +14,14 @@ from cudatriage.report import (
     AuditGroup,
     Cause,
     Event,
+    Fix,
     Launch,
     NextStep,
+    ProposedChange,
     Rank,
     Report,
     Traceback,
+    TriedChange,
 )
 
 TORCH = "/opt/env/lib/python3.11/site-packages/torch"
@@ -120,6 +125,82 @@ PINPOINT = Report(
     run_dir="runs/1",
 )
 
+RAISING = ProposedChange("set-limit", "Raise species from 5 to 7", 7)
+SHIFTING = ProposedChange("add-shift", "Subtract 1", -1, objections=("0 would become -1.",))
+
+TOO_FEW = dataclasses.replace(
+    PINPOINT,
+    verdict="A label is 5, but cross_entropy needs 0 to 4.",
+    next_step=NextStep(f"{RAISING.text}.", gives_fix=True),
+    events=(Event("class-target", causes=(Cause("label-range", "There are 7 classes."),)),),
+    pinpoint=dataclasses.replace(
+        PINPOINT.pinpoint,
+        value=5,
+        limit=5,
+        valid_max=4,
+        origin=None,
+        chain=(),
+        census=Census(
+            read=210,
+            size=210,
+            values=tuple(CensusValue(value, 30, 30, value > 4) for value in range(7)),
+            distinct=7,
+        ),
+        limit_origin=(
+            Frame("train.py", 13, code="self.head = nn.Linear(width, outputs)"),
+            Frame("train.py", 22, code="model = Net(config.species)"),
+            Frame("birds.yaml", 6, code="species: 5"),
+        ),
+        limit_setting=LimitSetting("key", 5, "species", "birds.yaml", 6),
+    ),
+)
+
+HELD = dataclasses.replace(
+    TOO_FEW,
+    next_step=NextStep("Apply the patch:", "git apply runs/1/fix.patch", gives_fix=True),
+    fix=Fix(
+        "held",
+        f"This change was tried, and held: {RAISING.text}.",
+        "--- a/birds.yaml\n+++ b/birds.yaml\n@@ -5,2 +5,2 @@\n"
+        " login: otter-lamp\n-species: 5\n+species: 7\n",
+        changes=(
+            TriedChange(SHIFTING, False, "It was not tried. 0 would become -1."),
+            TriedChange(RAISING, True, "A scan of all 210 samples was then clean."),
+        ),
+        effects=("7 classes, each with 30 samples; none is dropped.",),
+        consequences=("An older checkpoint no longer fits.",),
+    ),
+)
+
+GREY_FILE = Cause(
+    "bad-data",
+    "One mask is greyscale.",
+    fix="Export it again.",
+    changes=(RAISING,),
+    open_question="what that file should hold",
+)
+DAMAGED_MASK = dataclasses.replace(
+    TOO_FEW,
+    next_step=NextStep(GREY_FILE.fix, gives_fix=True),
+    events=(Event("class-target", causes=(GREY_FILE,)),),
+    pinpoint=dataclasses.replace(
+        TOO_FEW.pinpoint,
+        census=Census(
+            read=10,
+            size=10,
+            values=(CensusValue(0, 10, 2500), CensusValue(38, 1, 60, True)),
+            distinct=2,
+            bad_samples=1,
+            first_bad=(CensusSample(4, (0, 38), "masks/plot-14.png"),),
+        ),
+    ),
+    fix=Fix(
+        "declined",
+        f"No change was made, as only you can tell {GREY_FILE.open_question}.",
+        changes=(TriedChange(RAISING, False, f"It depends on {GREY_FILE.open_question}."),),
+    ),
+)
+
 NAN_HUNT = dataclasses.replace(
     PINPOINT,
     verdict="A probability is NaN, but binary_cross_entropy needs 0 to 1.",
@@ -199,6 +280,9 @@ NO_CRASH = Report(verdict="No crash was found in this log.", next_step=NextStep(
 EXAMPLES = {
     "log": LOG,
     "pinpoint": PINPOINT,
+    "too-few": TOO_FEW,
+    "held": HELD,
+    "damaged-mask": DAMAGED_MASK,
     "nan-hunt": NAN_HUNT,
     "eight-ranks": EIGHT_RANKS,
     "audit": AUDIT,
@@ -217,6 +301,8 @@ def filled(text, items=2, number=1, kind=Report):
     if dataclasses.is_dataclass(kind):
         fields = typing.get_type_hints(kind).items()
         own = dict.fromkeys(_DATA_FIELDS, f"{text}~")  # or every sentence would quote the data
+        if kind is CensusSample:
+            own["file"] = own["path"]
         return kind(**{n: filled(own.get(n, text), items, number, part) for n, part in fields})
     if origin in (types.UnionType, typing.Union):
         return filled(text, items, number, parts[0])

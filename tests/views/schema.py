@@ -10,13 +10,14 @@ from tests.support import ROOT
 SAVED = ROOT / "docs" / "report.schema.json"
 # Every field is always written, but a report of an earlier release lacks these.
 ADDED_LATER = {
-    "Report": {"files"},
+    "Report": {"files", "fix"},
     "FieldCheck": {"limit", "census"},
-    "Pinpoint": {"census", "source", "library_site"},
+    "Pinpoint": {"census", "source", "library_site", "limit_origin", "limit_setting"},
+    "Picture": {"stride"},
     "Link": {"library_site", "module"},
     "Audit": {"loaders", "left_out"},
     "AuditGroup": {"dataset", "cause"},
-    "Cause": {"in_verdict", "restating", "quoted_data"},
+    "Cause": {"in_verdict", "restating", "quoted_data", "changes", "open_question"},
     "NextStep": {"gives_fix"},
 }
 

@@ -13,12 +13,17 @@ from ..tensors import Index, number
 
 STRIP_CELLS = 64
 MAP_SIDE = 32
+MASK_SIDE = 64
+MOST_OBLONG = 8  # a plane that is longer than this many widths is a list, and no image
 BINS = 24
 
 
 def picture(name: str, values: Tensor, bad: Tensor, index: Index) -> Picture:
-    """A window on the last two dimensions, around the first bad element."""
+    """The whole plane of a batch of images, or else a window around the first bad element."""
     shape = values.shape
+    if values.dim() >= 3 and max(shape[-2:]) <= MOST_OBLONG * min(shape[-2:]):
+        lead = index[:-2]
+        return _scaled(f"{name}[{', '.join(map(str, lead))}]", values[lead], bad[lead])
     sides = (STRIP_CELLS,) if values.dim() == 1 else (MAP_SIDE, MAP_SIDE)[: values.dim()]
     lead = index[: values.dim() - len(sides)]
     windows = [
@@ -34,6 +39,21 @@ def picture(name: str, values: Tensor, bad: Tensor, index: Index) -> Picture:
         tuple(tuple(map(_short, row)) for row in cells.tolist()),
         tuple(map(tuple, marks.nonzero().tolist())),
         (top, left),
+    )
+
+
+def _scaled(caption: str, values: Tensor, bad: Tensor) -> Picture:
+    """Keep one element of each square: a bad one if it has any, so that no speck is lost."""
+    stride = -(-max(values.shape) // MASK_SIDE)
+    # Pooling gives the place of each square's first maximum.
+    marks, places = torch.nn.functional.max_pool2d_with_indices(
+        bad[None].float(), (stride, stride), ceil_mode=True
+    )
+    return Picture(
+        caption,
+        tuple(tuple(map(_short, row)) for row in values.flatten()[places[0]].tolist()),
+        tuple(map(tuple, marks[0].nonzero().tolist())),
+        stride=stride,
     )
 
 

@@ -135,12 +135,13 @@ class SampleSource:
 
 @dataclass(frozen=True)
 class Picture:
-    """A small window on a tensor, around its first bad element. One row is a strip."""
+    """A whole mask, scaled down, or a window around the first bad element. One row is a strip."""
 
     caption: str  # which slice this is, such as "target[2, 0:32, 0:32]"
     values: tuple[tuple[Number, ...], ...]
     bad: tuple[tuple[int, int], ...] = ()  # (row, column) within `values`
     offset: tuple[int, int] = (0, 0)  # of values[0][0] in the tensor's last two dimensions
+    stride: int = 1  # a value stands for a square of this side: a bad element of it, or its first
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ def leading_cause(report: Report) -> Cause | None:
     return None if cause.in_verdict else dataclasses.replace(cause, fix=None)
 
 
+def fresh_evidence(cause: Cause) -> list[str]:
+    """What speaks for a cause, less what only repeats the pinpoint or the verdict."""
+    return [text for at, text in enumerate(cause.evidence) if at not in cause.restating]
+
+
 def causes(report: Report) -> tuple[Cause, ...]:
     return report.events[0].causes if report.events else ()
 

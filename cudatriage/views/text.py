@@ -71,7 +71,7 @@ def _reasons(report: Report) -> list[Phrase]:
     cause = summary.leading_cause(report)
     if cause is None or not cause.evidence:
         return []
-    fresh = [text for at, text in enumerate(cause.evidence) if at not in cause.restating]
+    fresh = summary.fresh_evidence(cause)
     return [(cause.summary,), *((Aside(text),) for text in fresh[:MOST_EVIDENCE])]
 
 

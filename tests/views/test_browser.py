@@ -67,12 +67,14 @@ def style(page, selector, name):
 def test_each_page_leads_with_its_answer_and_never_scrolls_sideways(visit, name):
     report = reports.EXAMPLES[name]
     page = visit(report)
+    code = ".ct-diff" if report.fix and report.fix.patch else ".ct-site"
     for screen in (LAPTOP, PHONE):
         page.set_viewport_size(screen)
         assert page.evaluate("document.documentElement.scrollWidth") == screen["width"]
-        for part in page.locator("h1, .ct-caution, .ct-site, .ct-next").all():
+        for part in page.locator(f"h1, .ct-caution, {code}, .ct-next").all():
             expect(part).to_be_in_viewport(ratio=0.5)
-    assert page.locator("h1").inner_text() == (report.verdict or "No crash was found.")
+    headline = report.fix.summary if report.fix else report.verdict or "No crash was found."
+    assert page.locator("h1").inner_text() == headline
 
 
 def test_a_log_report_is_readable_with_scripts_off(visit):
@@ -92,6 +94,12 @@ def test_the_bad_elements_are_the_ones_marked(visit):
     mask = visit(reports.NAN_HUNT).locator(".ct-heat .ct-bad")
     box = mask.evaluate("e => { const b = e.getBBox(); return [b.x, b.y, b.width, b.height] }")
     assert box == [7, 5, 4, 3]
+
+
+def test_the_limit_is_drawn_between_the_last_good_value_and_the_first_bad_one(visit):
+    texts = visit(reports.TOO_FEW).locator(".ct-census :is(.ct-end, .ct-limit text)").all()
+    downwards = sorted(texts, key=lambda text: text.bounding_box()["y"])
+    assert [text.text_content() for text in downwards] == [*"01234", "limit 5", *"56"]
 
 
 def test_the_origin_of_a_value_that_arrived_bad_is_the_dataset_not_the_first_op(visit):

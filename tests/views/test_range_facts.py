@@ -11,7 +11,8 @@ from cudatriage.probe.explain import value_summary
 from cudatriage.probe.protocol.census import Census, CensusValue, FileDifference, Split
 from cudatriage.probe.protocol.limit_setting import LimitSetting
 from cudatriage.probe.protocol.pinpoint import Frame, SampleSource
-from cudatriage.report import Cause, Event, NextStep
+from cudatriage.probe.protocol.scan_results import FieldCheck
+from cudatriage.report import Audit, AuditLoader, Cause, Event, NextStep, Report
 from cudatriage.views.plots.tensor_plots import Window, census_bars
 from tests.views import reports
 
@@ -117,6 +118,15 @@ def test_no_cell_file_folder_or_secret_is_shared(format):
     assert [each for each in private if each not in views.render(report, format, False)] == []
     assert [each for each in private if each in views.render(report, format)] == []
     assert "column ward" in views.render(report, format)
+
+
+@pytest.mark.parametrize("format", SHARED)
+def test_a_scan_that_only_warns_shows_the_values_that_it_warns_of(format):
+    check = FieldCheck(("y",), "cross_entropy", limit=200, census=counts({0: 31, 1: 47}))
+    audit = Audit(loaders=(AuditLoader("train", checks=(check,)),))
+    report = Report(source="scan", audit=audit, warnings=("No label reaches 198 classes.",))
+    text = views.render(report, format)
+    assert "reaches 198 classes" in text and "for a limit of 200 (all 78 samples read)" in text
 
 
 def test_census_bars_never_merge_across_the_limit_or_over_values_that_are_not_listed():

@@ -130,8 +130,8 @@ def _colour(position: int, bad: bool) -> str:
     if bad:
         hue = (355, 28, 315)[position % 3] + position // 9 * 6
         return f"hsl({hue} 92% {(50, 72, 34)[position // 3 % 3]}%)"
-    hue = 70 + (145 + position * 123) % 200
-    return f"hsl({hue} 36% {(80, 56, 38)[position % 3]}%)"
+    hue = (215, 140, 260, 62, 190)[position % 5] + position // 15 * 14
+    return f"hsl({hue} 38% {(78, 54, 38)[position % 3]}%)"
 
 
 def _start(centre: int, size: int) -> int:

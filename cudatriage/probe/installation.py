@@ -134,6 +134,7 @@ class Installation:
                 events.file_mapped.subscribe(lambda file: self.history.add_mapped_file(file))
                 on_batch = functools.partial(self._observe, self._add_sent_batch)
                 ask(lambda each: each.install(on_batch))
+                ask(lambda each: each.add_rules(self))
                 hook_memmaps()
                 hook_steps()
                 hook_loaders()

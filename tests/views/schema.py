@@ -12,7 +12,7 @@ SAVED = ROOT / "docs" / "report.schema.json"
 ADDED_LATER = {
     "Report": {"files", "fix"},
     "FieldCheck": {"limit", "census"},
-    "Pinpoint": {"census", "source", "library_site", "limit_origin", "limit_setting"},
+    "Pinpoint": {"census", "source", "library_site", "limit_origin", "limit_setting", "kernel"},
     "Picture": {"stride"},
     "Link": {"library_site", "module"},
     "Audit": {"loaders", "left_out"},

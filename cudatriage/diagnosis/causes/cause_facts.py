@@ -40,6 +40,10 @@ class CauseFacts(Measurements):
     names: tuple[str, ...] = ()  # around the op, nearest first: see `mentions`
     audited: bool = False  # this run lists every bad sample already
 
+    kernel_at: str | None = None  # the line of a Triton kernel, such as "ops.py:17"
+    kernel_pointer: str | None = None  # the argument that it overran; None for an assert
+    overflow_line: int | None = None
+
     arrived: bool = False  # the loader delivered the value already bad
     sample: int | None = None
     sample_path: str | None = None
@@ -113,6 +117,9 @@ def facts_of(finding: Finding, audited: bool) -> CauseFacts:
         loss_climb=_loss_climb(pin),
         learning_rate=next((s.points[-1][1] for s in pin.history if s.name == "lr"), None),
     )
+    if kernel := pin.kernel:
+        facts.kernel_at = short_place(Frame(kernel.file, kernel.line))
+        facts.kernel_pointer, facts.overflow_line = kernel.argument, kernel.overflow_line
     if source := pin.source:
         facts.row, facts.is_copy = _row(source), source.is_copy
         facts.token, facts.added_by = source.token, source.added_by

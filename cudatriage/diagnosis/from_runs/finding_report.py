@@ -40,7 +40,7 @@ def explain(
 ) -> Report:
     facts, pin = facts_of(finding, audited), finding.pinpoint
     causes, problems = _causes(finding, facts, database, logs)
-    verdict = _verdict(facts, finding.family)
+    verdict = f"{finding.message}." if pin.kernel else _verdict(facts, finding.family)
     event = Event(
         family=finding.family,
         title=verdict,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from ..capsule.store import save_capsule
+from ..checks.kernel_requirement import KernelRequirement
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite, Violation
 from ..context.settings_in_use import add_own_settings
@@ -43,7 +44,7 @@ def investigate(
     op = "__setitem__" if call.name == "index_put" and "index_put" not in code else call.name
     work = Investigation(op, violation.requirement, site, history, note)
     work.run(next(iter(call.args), None))
-    if capsules is not None:
+    if capsules is not None and call.op is not None:
         run_apart(functools.partial(work.save, violation, capsules), "save the capsule", note)
     return work
 
@@ -169,6 +170,9 @@ class Investigation:
         subject = f"{found.variable or found.argument}{list(found.index) if found.index else ''}"
         verb = "is" if self._need.total is None else "adds up to"
         message = f"{subject} {verb} {found.value}, but {found.op} needs {found.requirement}"
+        if isinstance(self._need, KernelRequirement):
+            found = self._need.complete(found)
+            message = self._need.fault.describe(subject, found.value)
         facts = dataclasses.replace(self.facts)
         family = cast(Family, self._need.family)
         return Finding(family, found, message, self._site.frames, facts, self._trace_from)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..checks.checker import CheckScope
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects
 from ..protocol.pinpoint import Pinpoint, SampleSource
@@ -37,6 +38,9 @@ class SampleCheck(NamedTuple):
 class Adapter:
     def install(self, on_batch: Callable[[Any], None]) -> None:
         """Call `on_batch` with each batch that the library gives the job past any DataLoader."""
+
+    def add_rules(self, scope: CheckScope) -> None:
+        """Check the calls of the library's own kernels, which are no torch ops."""
 
     def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
         """Fill in the settings that advice can name."""

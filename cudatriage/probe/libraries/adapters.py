@@ -8,6 +8,7 @@ from typing import TypeVar
 from ..protocol import debug_log
 from .adapter import Adapter
 from .hugging_face import Accelerate, Datasets, Peft, SentenceTransformers, Transformers, Trl
+from .liger_losses import Liger
 from .lightning_trainer import Lightning
 from .pyg_graphs import Geometric
 from .table_libraries import Tables
@@ -28,6 +29,7 @@ _ADAPTERS = (
     Ultralytics(),
     SegmentationLosses(),
     Geometric(),
+    Liger(),
     Tables(),
 )
 # Packages whose code only moves values about. PyG's collate renumbers nodes on purpose.

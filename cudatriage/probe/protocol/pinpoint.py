@@ -8,6 +8,7 @@ from typing import Union
 
 from .census import Census
 from .code_owner import is_installed
+from .kernel_fault import KernelFault
 from .limit_setting import LimitSetting
 from .literal import Literal
 
@@ -195,6 +196,7 @@ class Pinpoint:
     census: Census | None = None
     limit_origin: tuple[Frame, ...] = ()  # from where the layer was built, back to its setting
     limit_setting: LimitSetting | None = None
+    kernel: KernelFault | None = None  # `value` is then the integer that made the address
 
 
 @dataclass(frozen=True)

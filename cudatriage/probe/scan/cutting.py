@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checks.kernel_requirement import KernelRequirement
 from ..checks.requirement import Requirement
 from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
@@ -229,7 +230,7 @@ class Cutter:
 def is_replayable(ref: Ref, op: str, need: Requirement) -> bool:
     """Whether a check is a plain range, on a tensor that needs neither weights nor chance."""
     is_range = need.total is None and need.family != "size-mismatch" and op not in _NOT_A_RANGE
-    return is_range and not ref.lineage.is_opaque
+    return is_range and not isinstance(need, KernelRequirement) and not ref.lineage.is_opaque
 
 
 def _is_known(item: Any) -> bool:

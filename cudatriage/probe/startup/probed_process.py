@@ -29,6 +29,7 @@ from ..protocol.settings import Settings
 from ..replacing import Function, replace_method
 from . import device, stalls
 from .file_hooks import FileHooks
+from .imports import after_import
 from .recorder import Recorder
 
 if TYPE_CHECKING:
@@ -123,6 +124,17 @@ class ProbedProcess:
             session.start()
             self._investigate = session.explain
             recorder.emit(records.ChecksStarted())
+        if self._falls_back or not (self.on_cpu or settings.is_hands_off):
+            after_import("triton", self._cover_triton)
+
+    def _cover_triton(self, triton: Any) -> None:
+        with self._recorder.surviving("its checks of Triton kernels"):
+            from ..triton_kernels.launches import DeviceLaunches, HostLaunches
+
+            if self._falls_back:
+                HostLaunches(self._note_fallback_change).install(triton)
+            else:
+                DeviceLaunches(self._warn).install(triton)
 
     def _session(self) -> Session:
         """Make the session for the command. It is imported late, as it needs a recent torch."""

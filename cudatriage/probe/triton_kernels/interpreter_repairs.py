@@ -1,0 +1,106 @@
+"""Makes Triton's interpreter compute what a GPU would, where by itself it does not."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..replacing import replace_method
+from .access_checks import interpreter, np, tl
+
+_ON_FLOATS = re.compile(
+    r"create_(f(add|sub|mul|div|rem|neg|ma|cmp\w+)|m(in|ax)(imum|num)f|clampf|dot"
+    r"|[su]i_to_fp|fp_(to_\w+|ext|trunc))"
+)
+_TORCH_NAMES = {"rint": "round", "nearbyint": "round", "finite": "isfinite", "divide": "div"}
+
+
+def repair(builder: Any) -> None:
+    for name in filter(_ON_FLOATS.fullmatch, dir(builder)):
+        setattr(builder, name, functools.partial(_without_bfloat16, name, getattr(builder, name)))
+    for name in filter(re.compile("create_[if]cmp").match, dir(builder)):
+        setattr(builder, name, functools.partial(_compare, getattr(builder, name)))
+    builder.get_bf16 = lambda value: _narrow(builder.get_fp32(value))
+    builder.create_assume = lambda condition: None  # a hint, which no GPU tests
+    replace_method(interpreter.ReduceOps, "apply", _reduce_without_bfloat16)
+    replace_method(interpreter.ScanOps, "apply", _reduce_without_bfloat16)
+    for name, member in list(vars(tl.tensor).items()):
+        if hasattr(member, "fn"):  # such as `x.sum()`, which only the compiler knows to bind
+            setattr(tl.tensor, name, functools.partialmethod(functools.partial(member)))
+    for name in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
+        replace_libdevice(vars(importlib.import_module(name)))
+
+
+def _compare(create: Callable[..., Any], left: Any, right: Any) -> Any:
+    """The interpreter gives a comparison its operands' type, which is then refused as a mask."""
+    return interpreter.TensorHandle(create(left, right).data, tl.int1)
+
+
+def _is_bfloat16(value: Any) -> bool:
+    """Whether it is a handle of that type, or the type itself."""
+    kind = value.dtype if isinstance(value, interpreter.TensorHandle) else value
+    return isinstance(kind, tl.dtype) and bool(kind.scalar.is_bf16())
+
+
+def _widen(value: Any) -> Any:
+    if not _is_bfloat16(value):
+        return value
+    if isinstance(value, tl.dtype):
+        return tl.float32
+    return interpreter.TensorHandle(
+        (value.data.astype(np.uint32) << 16).view(np.float32), tl.float32
+    )
+
+
+def _narrow(handle: Any) -> Any:
+    """Round fp32 to the nearest bf16, and a tie to the even one."""
+    bits = handle.data.view(np.uint32)
+    rounded = np.where(np.isnan(handle.data), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return interpreter.TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
+
+
+def _without_bfloat16(name: str, create: Callable[..., Any], *args: Any) -> Any:
+    """Compute in fp32. The interpreter holds bf16 as 16-bit integers, and would add those."""
+    if not any(map(_is_bfloat16, args)):
+        return create(*args)
+    wide = list(map(_widen, args))
+    is_cast = isinstance(args[1 % len(args)], tl.dtype)
+    result = wide[0] if is_cast and wide[0].dtype == wide[1].scalar else create(*wide)
+    gives = args[1] if is_cast else args[2] if name == "create_dot" else args[0]
+    return _narrow(result) if _is_bfloat16(gives) and result.data.dtype == np.float32 else result
+
+
+def _reduce_without_bfloat16(apply: Callable[..., Any], operation: Any, value: Any) -> Any:
+    if not (isinstance(value, tl.tensor) and _is_bfloat16(value.dtype)):
+        return apply(operation, value)
+    return apply(operation, value.to(tl.float32)).to(tl.bfloat16)
+
+
+def replace_libdevice(names: dict[str, Any]) -> None:
+    """Put torch's functions in place of libdevice's, which in the interpreter return None."""
+    for name, value in list(names.items()):
+        if inspect.isfunction(value) and (value.__module__ or "").endswith(".libdevice"):
+            names[name] = functools.partial(_compute_with_torch, value.__name__)
+
+
+def _compute_with_torch(name: str, *args: Any) -> Any:
+    plain = re.sub(r"^fast_(\w+)f$|^(\w+)_r[nzdu]$|^(finite)f$", r"\1\2\3", name)
+    function = getattr(torch, _TORCH_NAMES.get(plain, plain), None)
+    if function is None:
+        raise NotImplementedError(f"libdevice.{name}")
+    operands = [
+        tl.core.to_tensor(each, _semantic=interpreter.interpreter_semantic) for each in args
+    ]
+    values = [torch.from_numpy(np.array(_widen(each.handle).data)) for each in operands]
+    result, widest = function(*values), max(operands, key=lambda each: len(each.shape))
+    if plain == "round":  # libdevice rounds a half away from zero
+        result = (values[0] + values[0].sign() / 2).trunc()
+    dtype = tl.int1 if result.dtype is torch.bool else getattr(tl, str(result.dtype)[6:])
+    kind = tl.block_type(dtype, list(result.shape)) if widest.shape else dtype
+    return tl.tensor(interpreter.TensorHandle(result.numpy(), dtype), kind)

@@ -50,6 +50,10 @@ class Fixer:
     def _mend(self) -> Fix | None:
         """Try the changes for the fault in hand. None means that one led to a further fault."""
         fault = self._latest
+        if self._lacks_census(fault):
+            self._say("Scanning the data, as one batch cannot show which change is right.")
+            scan = self._trial(self.job, "scan", None)
+            fault = scan if scan.pinpoint and scan.pinpoint.census else fault
         cause, pin = next(iter(fault.events[0].causes), None), fault.pinpoint
         if pin is None or cause is None or not cause.changes or cause.open_question:
             self._tried += [_untried(change, cause) for change in (cause.changes if cause else ())]
@@ -78,11 +82,18 @@ class Fixer:
             return self._ending("failed", "No change that was tried held.", cause)
         return self._ending("declined", "No change could be written down safely.", cause)
 
+    @staticmethod
+    def _lacks_census(fault: Report) -> bool:
+        pin, causes = fault.pinpoint, fault.events[0].causes
+        is_open = bool(causes and causes[0].open_question and causes[0].changes)
+        return is_open and fault.source != "scan" and bool(pin and pin.dataset and not pin.census)
+
     def _try(
         self, job: EditedJob, change: ProposedChange, pin: Pinpoint
     ) -> tuple[TrialVerdict, Report]:
         """Scan the edited job, and train up to the crash only if the scan cannot show that step."""
         self._say(f"Trying a change, on copies of your files: {change.text}.")
+        self._say("The trial skips most steps, so the job's own metrics mean nothing.")
         scan = self._trial(job, "scan", None)
         verdict = trial_verdicts.judge_scan(change, pin, scan)
         if verdict.result != "unproven":

@@ -132,6 +132,7 @@ def test_a_module_and_a_config_are_edited_only_for_the_trial_until_apply(tmp_pat
     setup = """
     import sizes, yaml
     open("results.txt", "w").write("spoiled")
+    list(DataLoader(data, 40, num_workers=1))
     table = nn.Embedding(sizes.ROWS, 3)
     model = nn.Linear(3, yaml.safe_load(open("job.yaml"))["kinds"])
     """

@@ -197,3 +197,21 @@ def test_advice_in_the_terms_of_transformers_ends_the_crash(tmp_path, name):
     source = "import transformers as T\n" + body
     assert words in probe(tmp_path, source).cause.fix
     assert probe(tmp_path, source.replace(*edit)).all("finding") == []
+
+
+def test_a_void_value_that_the_dataset_renumbers_is_not_taken_for_a_class(tmp_path):
+    more = f"""
+import numpy as np
+from PIL import Image
+path = {str(tmp_path / "mask.png")!r}
+Image.fromarray(np.uint8([[0, 1], [2, 255]])).save(path)
+num_classes = 3
+"""
+    label = "np.searchsorted([0, 1, 2, 255], np.array(Image.open(path)))"
+    cause = advice(tmp_path, classifier(label, more)).cause
+    assert cause.open_question and cause.fix.startswith("If 255 marks void")
+
+
+def test_positions_that_count_from_1_are_no_long_input(tmp_path):
+    source = "length = 8\npos_emb = nn.Embedding(length, 2)\npos_emb(torch.arange(1, length + 1))"
+    assert "one row more than the input has positions" in advice(tmp_path, source).cause.fix

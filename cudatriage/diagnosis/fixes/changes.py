@@ -11,6 +11,7 @@ words, and raising `num_classes` to 6 is not.
 
 import dataclasses
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.fixes.mismatch import Mismatch
@@ -49,8 +50,10 @@ def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
         if setting.counts == "items" or (
             setting.counts == "largest" and found.limit > setting.value
         ):
-            return f"Make the count{at} give at least {new}, by taking it over all the data"
-        return f"Size it by the largest value plus 1{at}, which gives {new}"
+            return (
+                f"Add what `{setting.counted}`{at} lacks, so that it gives a size of at least {new}"
+            )
+        return f"Take the size{at} from the largest value in `{setting.counted}` plus 1, or {new}"
     if setting.kind == "default":
         return f"Pass {name}={new}{at}, in place of the default of {setting.value}"
     if setting.is_list:
@@ -77,7 +80,12 @@ def _raising_unknown(found: Mismatch, needed: int) -> str:
 
 
 def _place(setting: LimitSetting) -> str | None:
-    return short_place(Frame(setting.file, setting.line)) if setting.file and setting.line else None
+    if not setting.file or not setting.line:
+        return None
+    # Config files in different folders often share a name.
+    parts = PureWindowsPath(setting.file).parts[-3:]
+    is_grouped = setting.kind == "key" and any("conf" in part.lower() for part in parts[:-1])
+    return f"{'/'.join(parts[-2:] if is_grouped else parts[-1:])}:{setting.line}"
 
 
 def _against_raising(found: Mismatch, needed: int) -> Iterator[str]:
@@ -175,6 +183,8 @@ def truncate(found: Mismatch) -> ProposedChange:
         if found.terms.length_setting
         else f"Keep the input, with any generated tokens, within {found.limit} positions "
         "(truncate, or lower max_new_tokens)"
+        if found.terms.library or found.terms.mentions("generate")
+        else f"Cut each input to fit within {found.limit} positions"
     )
     return ProposedChange("truncate", text, found.limit, target=found.terms.length_setting)
 

@@ -76,6 +76,15 @@ def _missing_value(found: Mismatch) -> Cause | None:
 def _too_long(found: Mismatch) -> Cause | None:
     if not found.terms.is_position:
         return None
+    length = (found.pin.shape or (0,))[-1]
+    if 1 < length <= found.limit and found.terms.max == length and not found.terms.library:
+        built = found.pin.limit_origin[:1]
+        summary = f"The input has only {length} positions, but they count from 1 to {length}."
+        fix = (
+            f"Give {found.terms.table} one row more than the input has positions"
+            f"{f', at {short_place(built[0])}' if built else ''}, or count them from 0."
+        )
+        return Cause("index-logic", summary, fix=fix)
     longer, shorter = changes.raise_limit(found), changes.truncate(found)
     summary = (
         f"The sequence reaches {found.values[-1] + 1} positions, but {found.terms.table} holds "
@@ -238,6 +247,21 @@ def _void(found: Mismatch) -> Cause | None:
     return _choice("label-range", f"{summary} ignore it.", [ignoring, changes.raise_limit(found)])
 
 
+def _renumbered_void(found: Mismatch) -> Cause | None:
+    """The mask's file holds 255, and the dataset has given that the next free number."""
+    first = found.census.first_bad if found.census else ()
+    is_stored = any(each.largest_stored == 255 and 255 not in each.values for each in first)
+    if not is_stored or not found.terms.is_label or found.bad_values != [found.limit]:
+        return None
+    ignoring, raising = changes.ignore(found), changes.raise_limit(found)
+    summary = f"The mask files store 255, which the op never gets: it gets {found.value} instead."
+    fix = (
+        f"If 255 marks void or borders: {_lowered(ignoring.text)}, and leave it out of any other "
+        f"loss too. If it is a class: {_lowered(raising.text)}."
+    )
+    return _for_a_person("label-range", summary, fix, "whether 255 is a class", [ignoring, raising])
+
+
 def _counted_from_elsewhere(found: Mismatch) -> Cause | None:
     """The values are as many as the classes, but start at 1, say, or at -1."""
     low, high = found.values[0], found.values[-1]
@@ -344,6 +368,15 @@ def _too_few(found: Mismatch) -> Cause | None:
         )
         question = f"whether {found.value} is a real class"
         return _for_a_person("label-range", summary, fix, question, [raising])
+    if terms.is_label and found.census is None and not terms.class_count:
+        may_count_from_1 = found.values[0] > 0 and high == found.limit and not found.reserved
+        fix = (
+            "Only this batch was seen, so first count the labels in all of the data."
+            f"{f' If they run from 1 to {high}, subtract 1.' if may_count_from_1 else ''} If "
+            f"{found.value} is rare, correct those records. If it is a real class: "
+            f"{_lowered(raising.text)}."
+        )
+        return _for_a_person("label-range", summary, fix, "which labels the data has", [raising])
     background = ", counting the background" if terms.is_detector else ""
     return Cause(
         _cause_id(found),
@@ -381,6 +414,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _blurred,
     _foreground_of_255,
     _void,
+    _renumbered_void,
     _counted_from_elsewhere,
     _damaged_records,
     _splits_differ,
@@ -460,10 +494,7 @@ def _how_much_was_read(found: Mismatch) -> str:
     if found.is_whole:
         return ""
     if census is None:
-        return (
-            " This is not certain, as only this batch was seen: the values may count from 1, or "
-            f"this one may be a mistake.{found.terms.how_to_list}"
-        )
+        return " Only this batch was seen, so a larger value may follow."
     read = sum(split.read for split in found.splits)
     return (
         f" Only {read:,} samples were read, so a larger value may follow.{found.terms.how_to_list}"

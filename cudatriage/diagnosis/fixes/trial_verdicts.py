@@ -133,7 +133,7 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
         return f"{text}; {ignored:,} elements of {change.value} are left out of the loss."
     if change.kind == "truncate":
         return f"{text}; no sample is dropped, but each long one loses its end."
-    return f"{text}; none of the {census.read:,} samples is dropped."
+    return f"{text}; no sample is dropped."
 
 
 def consequence(change: ProposedChange, before: Pinpoint) -> str | None:

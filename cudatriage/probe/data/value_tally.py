@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..history.field_ranges import KEPT_AT_EACH_END, ValueCounts, add_counts, counted_values
+from ..libraries.adapters import ask
 from ..protocol.census import CensusSample, CensusValue, FileDifference, Split
 from ..protocol.debug_log import tolerated
 from .sample_reads import source_to_list
@@ -41,6 +43,7 @@ class ValueTally:
     layout: set[Any] = field(default_factory=set)  # the fields of its batches, and their types
     padding: int | None = None  # what the collate function was seen to fill rows up with
     files: dict[int, str] = field(default_factory=dict)
+    stored: dict[int, int | None] = field(default_factory=dict)  # the largest value in a file
     differences: tuple[FileDifference, ...] = ()
 
     def add(self, key: int, counts: Mapping[int, int]) -> None:
@@ -96,6 +99,8 @@ class ValueTally:
                 good += filter(None, [_file_of(dataset, key, self.rule.family)])
             if not self.files or time.monotonic() > deadline:
                 break
+        for key, file in list(self.files.items())[:1]:
+            self.stored[key] = ask(operator.methodcaller("largest_pixel", file))
         if good and len(self.files) == self.bad_samples:
             self.differences = tuple(_differences(set(self.files.values()), set(good)))
 
@@ -121,7 +126,7 @@ class ValueTally:
             max_valid=max(values - bad.keys(), default=None),
             bad_samples=self.bad_samples,
             first_bad=tuple(
-                CensusSample(key, self.bad[key], self.files.get(key))
+                CensusSample(key, self.bad[key], self.files.get(key), self.stored.get(key))
                 for key in sorted(list(self.bad)[:MOST_LISTED])
             ),
             differences=self.differences,

@@ -66,6 +66,9 @@ class Adapter:
     def plain_row(self, dataset: Any, row: int) -> Any:
         """One row of a table, with all its columns and no formatting."""
 
+    def largest_pixel(self, path: str) -> int | None:
+        """The largest value that an image of one channel stores."""
+
     def contents(self, value: Any) -> list[Any] | None:
         """What to compare, to tell whether two such objects hold the same data."""
 

@@ -12,7 +12,7 @@ from .liger_losses import Liger
 from .lightning_trainer import Lightning
 from .pyg_graphs import Geometric
 from .table_libraries import Tables
-from .vision_libraries import SegmentationLosses, Ultralytics, VisionModels
+from .vision_libraries import Pillow, SegmentationLosses, Ultralytics, VisionModels
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ _ADAPTERS = (
     Datasets(),
     Lightning(),
     VisionModels(),
+    Pillow(),
     Ultralytics(),
     SegmentationLosses(),
     Geometric(),

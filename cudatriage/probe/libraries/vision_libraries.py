@@ -1,4 +1,4 @@
-"""Adapters for torchvision, timm, ultralytics, MONAI and segmentation_models_pytorch."""
+"""Adapters for Pillow, torchvision, timm, ultralytics, MONAI and segmentation_models_pytorch."""
 
 from __future__ import annotations
 
@@ -33,6 +33,15 @@ def _is_sized(model: Module, need: Requirement) -> bool:
         return False
     heads = [each for each in model.modules() if isinstance(each, Linear)]
     return getattr(model, "num_classes", heads[-1].out_features if heads else None) == need.limit
+
+
+class Pillow(Adapter):
+    def largest_pixel(self, path: str) -> int | None:
+        images = sys.modules.get("PIL.Image")
+        if images is None or not path.lower().endswith((".png", ".gif", ".bmp", ".tif", ".tiff")):
+            return None
+        with images.open(path) as image:
+            return int(image.getextrema()[1]) if image.mode in ("L", "P") else None
 
 
 class Ultralytics(Adapter):

@@ -24,6 +24,7 @@ class CensusSample:
     sample: int
     values: tuple[int, ...]  # its distinct values, good and bad; of more than 20, both ends
     file: str | None = None  # the likeliest to hold them, of those that it is read from
+    largest_stored: int | None = None  # in that file, where it is a mask of one channel
 
 
 @dataclass(frozen=True)

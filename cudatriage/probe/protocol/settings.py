@@ -49,7 +49,7 @@ class Settings:
     resume: bool = False
     first_trace: bool = True  # trace the likeliest steps in the first attempt
     # For a trial of a fix: the path of each edited copy, by the real path of its original.
-    edited_files: dict[str, str] | None = None
+    edited_files: dict[str, str] | None = dataclasses.field(default=None, hash=False)
 
     @property
     def key(self) -> str:

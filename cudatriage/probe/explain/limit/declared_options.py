@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+import linecache
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ...context.stack import is_user_file, source_line
 from ...libraries.adapters import LENGTH_SETTINGS
+from ...protocol.code_owner import is_installed
 from ...protocol.pinpoint import Frame
 from .flows import LOST, Flow, Follower, Goal, SizeOf
 from .outside_settings import config_key, typed_option
@@ -80,30 +83,46 @@ def _key_of(flag: str) -> str:
 
 def _declarations(key: Any, scope: CodeMoment) -> list[tuple[CodeMoment, ast.Call, list[str]]]:
     """The calls that declare the option: those in the scope's file, or else the user's only one."""
-    own = list(_declared_in(scope.file, scope.globals, key)) if scope.is_users else []
-    modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    files = {names["__file__"]: names for names in modules if type(names.get("__file__")) is str}
+    own = _declared_in(scope.file, scope.globals, key) if scope.is_users else []
     found = own or [
         declaration
-        for file, names in files.items()
-        if file.endswith(".py") and is_user_file(file)
+        for file, names in _users_modules(len(sys.modules)).items()
         for declaration in _declared_in(file, names, key)
     ]
     return found if len(found) == 1 else []
 
 
+@functools.lru_cache(maxsize=1)
+def _users_modules(imported: int) -> dict[str, dict[str, Any]]:
+    """The globals of each, by its file. It is worked out again once more has been `imported`."""
+    modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    files = {names["__file__"]: names for names in modules if type(names.get("__file__")) is str}
+    return {
+        file: names
+        for file, names in files.items()
+        if file.endswith(".py") and not is_installed(file) and is_user_file(file)
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _declaring_calls(file: str) -> list[ast.Call]:
+    has_one = any(name in line for line in linecache.getlines(file) for name in _DECLARATIONS)
+    nodes = ast.walk((has_one and tree_of(file)) or ast.Pass())
+    return [n for n in nodes if isinstance(n, ast.Call) and called_name(n) in _DECLARATIONS]
+
+
 def _declared_in(
     file: str, names: dict[str, Any], key: Any
-) -> Iterator[tuple[CodeMoment, ast.Call, list[str]]]:
-    for call in ast.walk(tree_of(file) or ast.Pass()):
-        if not isinstance(call, ast.Call) or called_name(call) not in _DECLARATIONS:
-            continue
+) -> list[tuple[CodeMoment, ast.Call, list[str]]]:
+    found = []
+    for call in _declaring_calls(file):
         words = call.args[:1] if called_name(call).startswith("DEFINE") else call.args
         flags = [str(each.value) for each in words if isinstance(each, ast.Constant)]
         stored = [getattr(each.value, "value", "") for each in call.keywords if each.arg == "dest"]
         if key in (stored or map(_key_of, flags)):
             owner = next(n for n in ancestors(call) if isinstance(n, (*FUNCTIONS, ast.Module)))
-            yield CodeMoment(file, owner, call, names), call, flags
+            found.append((CodeMoment(file, owner, call, names), call, flags))
+    return found
 
 
 def from_outside(scope: CodeMoment, goal: Goal) -> Flow:

@@ -21,6 +21,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
+import time
 from typing import Any
 
 from torch import Tensor
@@ -65,7 +66,7 @@ from .scopes import (
 from .sized_by import sized_by
 from .variable_flow import VariableFlow
 
-MOST_STEPS = 4000
+MOST_SECONDS, DEEPEST = 1.5, 60  # of this thread's work, and of expressions within one another
 _SAME_NUMBER = frozenset("int item".split())
 _SAME_OBJECT = frozenset(
     "Parameter Buffer copy deepcopy vars list tuple sorted keys values to cuda cpu float half long "
@@ -77,7 +78,7 @@ _FACTORIES = frozenset("empty zeros ones full rand randn eye arange range".split
 
 class FlowSearch:
     def __init__(self, log: OpLog | None) -> None:
-        self._log, self._steps = log, 0
+        self._log, self._deadline = log, time.thread_time() + MOST_SECONDS
         self._open: set[object] = set()
         self._variables = VariableFlow(self)
 
@@ -101,8 +102,7 @@ class FlowSearch:
 
     def follow(self, node: ast.expr, scope: CodeMoment, goal: Goal) -> Flow | None:
         key = node, id(scope.caller), goal
-        self._steps += 1
-        if self._steps > MOST_STEPS or len(self._open) > 60:
+        if time.thread_time() > self._deadline or len(self._open) > DEEPEST:
             return LOST
         if key in self._open:  # a recursion, which must end by one of its other ways
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import os
 import re
@@ -72,6 +73,7 @@ def _ends_alike(left: Keys, right: Keys) -> bool:
     return bool(pairs) and all(a == b or ... in (a, b) for a, b in pairs) and ... not in pairs[0]
 
 
+@functools.lru_cache(maxsize=256)
 def _entries(file: str) -> list[ConfigEntry]:
     with tolerated("read a config file"):
         text = "".join(linecache.getlines(file))

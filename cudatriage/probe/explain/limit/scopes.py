@@ -20,6 +20,7 @@ from torch import Tensor
 from ...context.job_objects import attributes
 from ...context.stack import is_user_file, source_line
 from ...history.constructions import UNKNOWN, FrameCopy, StackCopy, revived
+from ...protocol.code_owner import is_installed
 from ...protocol.pinpoint import Frame
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -277,7 +278,7 @@ def scope_of(definition: Any, caller: CodeMoment | None) -> CodeMoment | None:
         file = names.get("__file__") or ""
     else:
         return None
-    tree = tree_of(file) if file and is_user_file(file) else None
+    tree = tree_of(file) if file and not is_installed(file) and is_user_file(file) else None
     owners = [node for node in ast.walk(tree) if _defines(node, definition)] if tree else []
     return CodeMoment(file, owners[0], None, names, caller) if len(owners) == 1 else None
 

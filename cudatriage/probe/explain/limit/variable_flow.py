@@ -228,7 +228,8 @@ class VariableFlow:
                     continue
             inner = scope_of(module, None)
             if inner is None or not wanted.keys:
-                declared = declared_options.parsed(self._search, scope, goal)
+                # Such as absl's FLAGS.
+                declared = scope.is_users and declared_options.parsed(self._search, scope, goal)
                 return [declared or declared_options.from_outside(scope, goal)], True
             return [self.variable(wanted.path[0], inner, wanted.past_first())], True
         return [], False

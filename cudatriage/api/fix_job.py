@@ -126,7 +126,7 @@ class Fixer:
 
     def _held(self) -> Fix:
         effects = (trial_verdicts.effect(*each, self._latest) for each in self._mended)
-        consequences = (trial_verdicts.consequence(*each) for each in self._mended)
+        consequences = (trial_verdicts.consequence(change) for change, _ in self._mended)
         done = "; then ".join(change.text for change, _ in self._mended)
         return Fix(
             "held",
@@ -195,7 +195,7 @@ def _next_step(crash: Report, fix: Fix) -> NextStep | None:
             f"{start}Start the job{' with this command' if fix.command else ''}:", job, True
         )
     patch = str(Path(crash.run_dir or "", "fix.patch"))
-    then = f", then start the job as `{job}`" if fix.command else ""
+    then = ", then start the job with the new command" if fix.command else ""
     is_outside = "\n--- a/../" in f"\n{fix.patch}"  # git applies nothing above the working folder
     command = ["git", "apply", *(["--unsafe-paths"] if is_outside else []), patch]
     return NextStep(f"Apply the patch{then}:", shell.join(command), True)

@@ -69,7 +69,7 @@ def _offering_fix(report: Report) -> NextStep | None:
         or not any(can_be_written(each, report) for each in cause.changes)
     ):
         return step
-    text = f"{step.text} This tries that for you, on copies of your files:"
+    text = f"{step.text} To have a change tried on copies of your files, run:"
     return NextStep(text, shell.join(["cudatriage", "fix", "--", *report.command]), gives_fix=True)
 
 

@@ -117,7 +117,7 @@ class Mismatch:
         """The valid values that mean something else to the job, with what each one is."""
         found = {}
         if self.extra > 0:  # which end they are at is not known, so both are kept clear
-            kept = f"which the job may keep for the {self.extra} that it adds to its setting"
+            kept = 'which may be the extra class that the job adds, such as "no object"'
             found = dict.fromkeys([0, *range(self.limit - self.extra, self.limit)], kept)
         for each in (self.census.constants or ()) if self.census else ():
             if each.role != "compared":

@@ -70,7 +70,7 @@ def _missing_value(found: Mismatch) -> Cause | None:
         fix = f"{_record(found)} has no value. Fill it in, or drop such rows before the cast."
     else:
         fix = f"Find the empty or unmapped entry behind {found.terms.which_sample}, and repair it."
-    return _for_a_person("bad-data", summary, fix, "what that record should hold")
+    return _for_a_person("bad-data", summary, fix, "what the bad record should hold")
 
 
 def _too_long(found: Mismatch) -> Cause | None:
@@ -154,7 +154,7 @@ def _bad_input(found: Mismatch) -> Cause | None:
     fix = f"Correct the annotation in {_bad_records(found)}{given}. A clamp would only hide it."
     if found.bad_values == [found.limit]:
         fix += " If an input on the very edge is allowed, handle just that case in the code."
-    return _for_a_person("bad-data", summary, fix, "what those records should hold")
+    return _for_a_person("bad-data", summary, fix, "what the bad records should hold")
 
 
 def _added_token(found: Mismatch) -> Cause | None:
@@ -183,7 +183,7 @@ def _differing_files(found: Mismatch) -> Cause | None:
         f"Export {_bad_records(found)} again like the others, as {good}. More classes would only "
         "learn the damage."
     )
-    return _for_a_person("bad-data", summary, fix, "what those files should hold")
+    return _for_a_person("bad-data", summary, fix, "what the bad files should hold")
 
 
 def _trait(difference: FileDifference, value: str) -> str:
@@ -201,7 +201,7 @@ def _blurred(found: Mismatch) -> Cause | None:
         return None
     summary = "The mask holds many stray values, as interpolation or JPEG leaves them."
     fix = "Store masks as PNG, resize them with nearest-neighbour, and map colours to class ids."
-    return _for_a_person("bad-data", summary, fix, "what those masks should hold")
+    return _for_a_person("bad-data", summary, fix, "what the bad masks should hold")
 
 
 def _foreground_of_255(found: Mismatch) -> Cause | None:
@@ -291,7 +291,7 @@ def _damaged_records(found: Mismatch) -> Cause | None:
     )
     fix = f"Correct or drop {_bad_records(found)}.{found.terms.how_to_list if count > 1 else ''}"
     rejected = [changes.raise_limit(found)]
-    return _for_a_person("bad-data", summary, fix, "what those records should hold", rejected)
+    return _for_a_person("bad-data", summary, fix, "what the bad records should hold", rejected)
 
 
 def _is_one_cell(found: Mismatch) -> bool:

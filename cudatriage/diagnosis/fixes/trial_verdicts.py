@@ -136,13 +136,10 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
     return f"{text}; no sample is dropped."
 
 
-def consequence(change: ProposedChange, before: Pinpoint) -> str | None:
+def consequence(change: ProposedChange) -> str | None:
     """What else the user must see to, which no trial shows."""
     if change.kind in ("set-limit", "size-by-largest", "resize-embeddings"):
-        return (
-            f"A checkpoint from before this change has a layer of size {before.limit}, which no "
-            "longer fits."
-        )
+        return "A checkpoint from before this change no longer fits the layer that has grown."
     if change.kind in ("add-shift", "drop-shift"):
         return "Each class has a new number. Adapt any code that turns a prediction into a name."
     if change.kind == "ignore-value":

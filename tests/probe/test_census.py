@@ -87,6 +87,12 @@ for epoch in range(2):
     for rows in torch.randperm(30).split(4): step(table[rows][:, :, 2].long())""",
         BOXES,
     ),
+    "a shuffle of the training rows": (
+        """
+y, training = labels(40, at21=5, at35=-1), torch.arange(30)
+for rows in training[torch.randperm(30)].split(4): step(y[rows])""",
+        PLAIN,
+    ),
     "a view of the training part": (
         """
 y = labels(40, at21=5, at35=-1)
@@ -145,6 +151,10 @@ UNKNOWABLE = {
             step(y)
         """,
     "one of a list of samples": "for rows in boxes: step(rows[:, 2].long())",
+    "a lookup table that is no dataset": """
+        y, table = labels(30, at21=3), torch.tensor([0, 1, 2, 5, 1, 1, 1, 1, 1])
+        for rows in torch.randperm(30).split(2): step(table[y[rows]])
+        """,
     "values that depend on the rest of the batch": """
         for y in DataLoader(labels(30, at21=5), 4): step(y - y.min())
         """,
@@ -190,6 +200,7 @@ def test_the_jobs_own_constants_are_kept_from_earlier_steps(tmp_path):
         pad = lambda rows: nn.utils.rnn.pad_sequence(rows, True, -1)
         for y in DataLoader(rows, 4, collate_fn=pad):
             real = y[y != -1]  # compared
+            torch.zeros(3, dtype=torch.long).scatter_(0, real.clamp(0, 2), 1)
             cost = net(torch.ones(1))[real]
             wanted = torch.full((20,), 2)  # written
             wanted[cost.argsort()] = real

@@ -10,6 +10,7 @@ sample, by comparing that with what it makes of several together.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -66,10 +67,15 @@ def take_census(
     # A limit that may follow the batch must be seen not to, which taking it literally would hide.
     methods = [each for each in _METHODS if each.level != LITERAL or not plan.argument.limit]
 
-    def count_own() -> tuple[ValueTally, _Method] | None:
-        return _count(loader, plan.argument, methods, batch_size, first, began + OWN_SECONDS)
+    def count_own(argument: Argument) -> tuple[ValueTally, _Method] | None:
+        work = functools.partial(
+            _count, loader, argument, methods, batch_size, first, began + OWN_SECONDS
+        )
+        return source.in_fetcher(work, OWN_SECONDS + GRACE_SECONDS)
 
-    counted = source.in_fetcher(count_own, OWN_SECONDS + GRACE_SECONDS)
+    argument, counted = plan.argument, count_own(plan.argument)
+    if counted is None and plan.fallback is not None:
+        argument, counted = plan.fallback, count_own(plan.fallback)
     if counted is None or value not in counted[0].counts.bad:
         return []
     own, method = counted
@@ -84,7 +90,7 @@ def take_census(
             share = (deadline - time.monotonic()) / (len(others) - at)
             with tolerated("count another split"):
                 until = time.monotonic() + share
-                counted = _count(other, plan.argument, [method], batch_size, [], until)
+                counted = _count(other, argument, [method], batch_size, [], until)
                 if counted and counted[0].layout == own.layout:
                     counted[0].name = name
                     found.append(counted[0])
@@ -203,6 +209,10 @@ class _Reader:
             return True  # the collate function draws at random, so nothing can be compared
         if self.method.is_one_place:
             return together in each
+        if self.method.fills_batch:  # what only one place of the batch gets belongs to no sample
+            filled = values_in(self.argument(batch[:1] * len(batch)))
+            if any(count % len(batch) for count in filled.values()):
+                return False
         apart = sum(itertools.islice(itertools.cycle(each), len(batch)), Counter[int]())
         added, is_padded = together - apart, sum(together.values()) > sum(apart.values())
         for value, count in added.most_common(1) if is_padded else ():

@@ -32,6 +32,7 @@ from ..context.job_objects import is_a
 from ..data.held import LoaderParts
 from ..data.stored_arrays import in_arrays
 from ..history.batches import Batch
+from ..history.field_ranges import is_integer
 from ..history.op_log import Geometry, LoggedOp, OpLog, OpSite, Ref, refs_in
 from ..history.op_traits import chooses, traits
 from ..protocol.census import JobConstant, Shift
@@ -65,6 +66,8 @@ class Stored:
 class CensusPlan:
     argument: Argument
     source: Batch | Stored
+    # The field as it was delivered, for where the job also writes to fixed places in the batch.
+    fallback: Argument | None = None
     sampler: Any = None  # the batch's
     earlier: Sequence[LoaderParts] = ()  # the datasets that the job's loaders have read so far
     constants: tuple[JobConstant, ...] | None = None
@@ -92,10 +95,19 @@ def plan_census(
         return None
     if isinstance(plan.source, Batch):
         plan.sampler, plan.earlier = plan.source.sampler(), list(history.batches.sources)
+    if arrival and plan.shifts == () and not plan.argument.limit and _is_copy(need, arrival, way):
+        plan.fallback = _input(arrival.field.path, need)
     own = history.constants.read(log).get(ref.version, []) if history.log_with_values else []
     if history.constants.has_read_a_log:
         plan.constants = history.constants.of(plan.argument.reads, own)
     return plan
+
+
+def _is_copy(need: Requirement, arrival: Arrival, way: Way) -> bool:
+    """Whether the argument is all of an integer field, and the bad element was only copied."""
+    values = arrival.field.values()
+    is_whole = values is not None and is_integer(values) and values.numel() == need.tensor.numel()
+    return is_whole and all(traits(op.op).name in ("to", "clone") for _, op in way if op)
 
 
 def _from_log(
@@ -148,9 +160,13 @@ def _from_stored(need: Requirement, way: Way, log: OpLog, site: CallSite) -> Cen
         whole, reader = Geometry.of(stored.tensor), way[at - 1][1] if at else None
         argument = _narrowed(_input(STORED, need), whole, element.ref.geometry, 1)
         choosers = _choosers(reader) if reader and not traits(reader.op).elementwise else []
-        index = holder(choosers[0]) if len(choosers) == 1 else None
-        if index is not None and index.tensor.dim() == 1:
-            stored.rows = index.tensor
+        if len(choosers) == 1 and not choosers[0].lost:
+            chooser = choosers[0].tensor()
+            behind = (holder(each.ref) for each, _ in whole_way(log, chooser, (0,) * chooser.dim()))
+            index = next(filter(None, behind), None)
+            if index is not None and not _picks_rows(index.tensor):
+                return None  # the data is that index, and what it picks from is a lookup table
+            stored.rows = index.tensor if index else None
         settled = None if stored.rows is None else reader
         argument = argument and _along(argument, way[: at + 1], settled)
         return CensusPlan(argument, stored, shifts=shifts_along(way[:at])) if argument else None
@@ -160,6 +176,11 @@ def _from_stored(need: Requirement, way: Way, log: OpLog, site: CallSite) -> Cen
         return None
     tensor = tensors[name] if name in tensors else torch.from_numpy(lasting[name].astype("int64"))
     return CensusPlan(_input(STORED, need), Stored(name, tensor), shifts=())
+
+
+def _picks_rows(index: Tensor) -> bool:
+    """Whether it is a mask, or names each row at most once, as a split or a shuffle does."""
+    return index.dim() == 1 and (index.dtype is torch.bool or len(index.unique()) == len(index))
 
 
 def _input(path: Path, need: Requirement) -> Argument:

@@ -24,18 +24,20 @@ from .op_traits import data_inputs, traits
 
 MOST_FOR_A_LINE = 3  # more values than that come from a variable, such as a loop over the classes
 MOST_FOR_A_FIELD = 200
-# The parameter that holds the number, for each op that writes one.
-_WRITES = {
+# For each op that writes a number: that number, or the parameter that holds it.
+_WRITES: dict[str, int | str] = {
     **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
     **dict.fromkeys(("fill", "masked_fill", "index_fill", "constant_pad_nd", "scatter"), "value"),
     "index_put": "values",
     "scalar_tensor": "s",
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
 }
-_FIXED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _KEEPS_VALUES = frozenset(
     "to clone copy where cat stack index index_select gather repeat flip roll".split()
 )
 _COMPARES = frozenset("eq ne lt le gt ge".split())
+_NONE = frozenset[Path]()
 
 
 class JobConstants:
@@ -49,19 +51,32 @@ class JobConstants:
         """Take in a log's constants. Also gives those that each of its tensors may hold."""
         self.has_read_a_log = True
         held: dict[Version, list[JobConstant]] = {}
+        copied: dict[Version, frozenset[Path]] = {}
+
+        def fields_in(ref: Ref) -> frozenset[Path]:
+            """The fields whose values it holds. Those that only chose where to write are not."""
+            return ref.lineage.fields if ref.version.deliveries else copied.get(ref.version, _NONE)
+
         with torch_compat.without_dispatch_modes(), torch_compat.without_torch_function():
-            for record in log.weightless_since(0):
-                if traits(record.op).name in _COMPARES:
-                    found = _constant(record, record.arguments.get("other"), "compared")
-                    self._add(record.arguments.get("self"), found)
-                elif any(record.outputs) and (found := _written(record, held)):
-                    output = next(filter(None, record.outputs))
-                    held[output.version] = list(dict.fromkeys(found))[:MOST_FOR_A_FIELD]
-                    self._add(output, found)
+            for record in filter(_is_plain, log.weightless_since(0)):
+                name, output = traits(record.op).name, next(filter(None, record.outputs), None)
+                if name in _COMPARES:
+                    ref, other = record.arguments["self"], record.arguments.get("other")
+                    self._add(ref, fields_in(ref), _constant(record, other, "compared"))
+                elif output is not None and (name in _KEEPS_VALUES or name in _WRITES):
+                    inputs = _kept_inputs(record)
+                    found = [each for ref in inputs for each in held.get(ref.version, ())]
+                    found = list(dict.fromkeys(found + _written(record)))[:MOST_FOR_A_FIELD]
+                    held[output.version] = found
+                    copied[output.version] = _NONE.union(*map(fields_in, inputs))
+                    self._add(output, copied[output.version], found)
+                elif output is not None and name in ("add", "sub"):
+                    copied[output.version] = fields_in(record.arguments["self"])
         return held
 
-    def _add(self, ref: Any, constants: list[JobConstant]) -> None:
-        for _, path in ref.lineage.carried if isinstance(ref, Ref) else ():
+    def _add(self, ref: Ref, fields: frozenset[Path], constants: list[JobConstant]) -> None:
+        # A table of floats has boxes beside its classes, and the number may be meant for those.
+        for path in () if ref.geometry.dtype.is_floating_point else fields:
             known = self._by_field[field_kind(path)]
             known.update(dict.fromkeys(constants[: MOST_FOR_A_FIELD - len(known)]))
 
@@ -73,22 +88,27 @@ class JobConstants:
         return tuple(each for each in found if at_line[each.file, each.line] <= MOST_FOR_A_LINE)
 
 
-def _written(record: LoggedOp, held: dict[Version, list[JobConstant]]) -> list[JobConstant]:
-    """The constants in an op's output: its own, and those that its inputs held."""
-    name, arguments = traits(record.op).name, record.arguments
-    if traits(record.op).per_tensor:
-        return []
-    if name in _FIXED:
-        return _constant(record, _FIXED[name], "written")
-    if name not in _WRITES and name not in _KEEPS_VALUES:
-        return []
-    inputs = data_inputs(record.op, arguments)
-    if traits(record.op).written and "self" in arguments and _is_view(arguments["self"]):
-        inputs.append(arguments["self"])
+def _is_plain(record: LoggedOp) -> bool:
+    """Whether it is neither a foreach op, nor one whose first tensor could not be logged."""
+    first = record.arguments.get("self")
+    return not traits(record.op).per_tensor and (first is None or isinstance(first, Ref))
+
+
+def _kept_inputs(record: LoggedOp) -> list[Ref]:
+    """The tensors whose values may still be there in the op's output."""
+    inputs, target = data_inputs(record.op, record.arguments), record.arguments.get("self")
+    return (
+        [*inputs, target] if target and traits(record.op).written and _is_view(target) else inputs
+    )
+
+
+def _written(record: LoggedOp) -> list[JobConstant]:
+    parameter = _WRITES.get(traits(record.op).name)
+    if isinstance(parameter, int):
+        return _constant(record, parameter, "written")
     # torch leaves out an argument that has its default, as a padding of 0 does.
-    given = arguments.get(_WRITES.get(name, ""), 0 if name == "constant_pad_nd" else None)
-    inherited = [each for ref in inputs for each in held.get(ref.version, ())]
-    return inherited + _constant(record, given, "written")
+    default = 0 if traits(record.op).name == "constant_pad_nd" else None
+    return _constant(record, record.arguments.get(parameter or "", default), "written")
 
 
 def _is_view(ref: Ref) -> bool:

@@ -48,6 +48,7 @@ benchmarks: .venv/has-torch .venv/has-bench
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/probe.py
 	$(BIN)/python benchmarks/scan.py
+	$(BIN)/python benchmarks/investigation.py
 	$(BIN)/python benchmarks/merge.py
 
 .venv/has-tool: pyproject.toml

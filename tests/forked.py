@@ -23,6 +23,8 @@ import contextlib
 import gc
 import importlib.util
 import io
+import itertools
+import operator
 import os
 import queue
 import signal
@@ -121,12 +123,9 @@ def python(command, env):
         importlib.import_module("sitecustomize")
     script.__file__, script.__builtins__ = os.path.abspath(command[1]), builtins
     sys.path.insert(0, os.path.dirname(script.__file__))
-    _run_to_exit(_run_file, script)
-
-
-def _run_file(script):
-    sys.audit("cpython.run_file", script.__file__)
-    exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
+    code = compile(Path(script.__file__).read_bytes(), script.__file__, "exec")
+    steps = [(sys.audit, "cpython.run_file", script.__file__), (exec, code, vars(script))]
+    _run_to_exit(list, itertools.starmap(operator.call, steps))  # which adds no frame of ours
 
 
 def _spawn(path, command, env, *, file_actions=(), **options):

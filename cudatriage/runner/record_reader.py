@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 
 from cudatriage.facts.run_facts import Process
+from cudatriage.migrations import upgraded_audit
 from cudatriage.probe.protocol import records
 from cudatriage.probe.protocol.settings import Settings
-from cudatriage.runner.old_audit_records import upgraded_audit
 
 MAX_DUMP = 200_000
 OWN_THREAD = re.compile(r"^Thread .*\n.*_cudatriage_probe.* in _keep_watch\n(?:  .*\n)*\n", re.M)

@@ -100,13 +100,6 @@ def test_an_undecided_rule_makes_what_it_would_override_uncertain(tmp_path, fact
     assert lead(load(tmp_path, rule_text("general"), special), **facts).fix == fix
 
 
-def test_more_classes_is_not_sure_advice_until_the_dataset_has_been_read():
-    unread = lead(DATABASE, unmeasured=("surveyed", "dataset_size", "bad_samples"))
-    assert unread.fix.endswith("the run did not measure the rest of the dataset.")
-    read = lead(DATABASE, surveyed=900, dataset_size=900, bad_samples=200)
-    assert "at least 100 classes" in read.fix and "not certain" not in read.fix
-
-
 @pytest.mark.parametrize(
     "expression",
     [
@@ -149,8 +142,8 @@ def test_in_format_1_an_unmeasured_fact_is_still_absent(tmp_path):
 
 
 def test_a_rule_of_format_1_that_reads_a_retired_fact_loads_and_is_undecided(tmp_path):
-    fix = lead(load(tmp_path, rule_text("old", "not seen_zero"), version=1)).fix
-    assert "at least 100 classes" in fix and fix.endswith("did not measure `seen_zero`.")
+    fix = lead(load(tmp_path, rule_text("old", "not seen_zero"), version=1), arrived=True).fix
+    assert fix.startswith("Inspect it") and fix.endswith("did not measure `seen_zero`.")
 
 
 def test_a_clue_of_format_1_still_quotes_its_fact(tmp_path):

@@ -215,3 +215,8 @@ num_classes = 3
 def test_positions_that_count_from_1_are_no_long_input(tmp_path):
     source = "length = 8\npos_emb = nn.Embedding(length, 2)\npos_emb(torch.arange(1, length + 1))"
     assert "one row more than the input has positions" in advice(tmp_path, source).cause.fix
+
+
+def test_more_classes_is_not_sure_advice_until_the_dataset_has_been_read(tmp_path):
+    cause = advice(tmp_path, "F.cross_entropy(torch.zeros(2, 4), torch.tensor([1, 4]))").cause
+    assert cause.open_question and cause.fix.startswith("Only this batch was seen")

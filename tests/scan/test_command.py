@@ -49,7 +49,7 @@ def test_a_scan_lists_sources_and_errors_and_leaves_the_files_alone(tmp_path):
         ("train_loader", 64),
         ("val_loader", 6),
     ]
-    assert report["next_step"]["text"].startswith("Give the model and the loss at least 10")
+    assert report["next_step"]["text"].startswith("Correct or drop line 1 of =a31.txt")
     assert (tmp_path / "model.pt").read_text() == "precious"
     with open(tmp_path / "bad.csv", encoding="utf-8-sig", newline="") as table:
         unreadable, bad = csv.DictReader(table)

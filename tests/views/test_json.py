@@ -51,7 +51,7 @@ def test_the_manual_lists_every_word_that_programs_match_on(record, field):
 
 
 def test_the_manual_names_no_field_that_is_gone():
-    fields = {name for name in names_in(MANUAL) if "_" in name}
+    fields = {name for name in names_in(MANUAL.partition("## The CSV")[0]) if "_" in name}
     assert len(fields) > 10
     assert {name for name in fields if f'"{name}"' not in json.dumps(SCHEMA)} == set()
 

@@ -17,7 +17,7 @@ _OF_THE_ORIGIN = """
     origin_op origin_library origin_before origin_after origin_effect origin_backward
     entered_as entered_at looked_up_at table_entry
 """.split()
-_OF_THE_CLASSES = "class_count stray_class unshared_class other_class_count subtraction_at".split()
+_OF_THE_CLASSES = "class_count stray_class unshared_class other_class_count".split()
 _OF_THE_TENSOR = "min max distinct distinct_bad bad_max consecutive".split()
 _OF_THE_DATASET = """
     surveyed dataset_size bad_samples all_min all_max all_valid_max all_has_zero beside_max

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -28,8 +28,6 @@ class Requirement:
     """The parameter's public name."""
     tensor: Tensor
     _mask: Tensor | None = field(init=False)
-    if TYPE_CHECKING:  # `dataclasses.replace` takes it too
-        bad: Tensor
     needs: str
     """Ends the sentence "the op needs ...", as in "0 to 99"."""
     family: str
@@ -101,7 +99,7 @@ class Requirement:
         """Whether `low`, `high` and `ignored` say all that there is to say."""
         return self._mask is None
 
-    @property  # type: ignore[no-redef]
+    @property
     def bad(self) -> Tensor:
         """The mask of bad elements. A plain range works it out each time, in several ops."""
         if self._mask is not None:

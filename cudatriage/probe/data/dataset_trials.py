@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import math
 import random
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from ..protocol.debug_log import tolerated
 from .contents import Wanted, as_array, comparable, parts_of
 from .datasets import size_of
 from .fetcher import fetch
@@ -105,7 +105,7 @@ class DatasetTrials:
         def is_the_same(value: Any) -> bool:
             nonlocal offers
             offers += is_its_kind(value)
-            with contextlib.suppress(Exception):  # it may be half built
+            with tolerated("compare a dataset that was built again"):  # it may be half built
                 if is_its_kind(value) and (self._is_stream or size_of(value) == self._size):
                     files.opened = []
                     seen = self._observe(value, self._witnesses)

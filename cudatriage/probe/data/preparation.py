@@ -103,7 +103,7 @@ def _paused(frame: FrameType) -> PausedFrame:
 def _kept_variables(names: dict[str, Any]) -> dict[str, Restore]:
     kept = {}
     for name, value in list(names.items()):
-        with contextlib.suppress(Exception):  # it is too large, or cannot be copied
+        with contextlib.suppress(StopIteration, TypeError):  # it is too large, or has no weakref
             if not name.startswith("__"):
                 kept[name] = _kept(value, iter(range(MOST_KEPT_ITEMS)))
     return kept
@@ -136,7 +136,7 @@ def _living(reference: weakref.ref[Any]) -> Any:
 def _restored(variables: dict[str, Restore]) -> dict[str, Any]:
     values = {}
     for name, restore in variables.items():
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(ReferenceError, TypeError):  # it is gone, or cannot be built
             values[name] = restore()
     return values
 

@@ -111,7 +111,6 @@ def add_provenance(
         indices = None if batch.indices is None else tuple(batch.indices)
         pinpoint = dataclasses.replace(pinpoint, batch=indices)
         datasets.add_class_facts(facts, batch.dataset, site.objects)
-        facts.batch_serial = batch.serial
         _add_recent_range(
             facts, history.batches, batch, _field_of(need.tensor, batch, path.arrival)
         )
@@ -177,8 +176,6 @@ def _add_recent_range(
         if other.dataset is batch.dataset is not None and each.path == path and values.numel()
     ]
     if seen:
-        facts.seen = sum(values.numel() for values in seen)
-        facts.seen_zero = any(bool((values == 0).any()) for values in seen)
         facts.seen_max = number(max(values.max().item() for values in seen))
 
 

@@ -169,10 +169,7 @@ class Measurements(JobSettings):
     in_no_batch: bool = False  # the loaders' recent batches were searched, and none holds the value
     # The batch's field that held the value, and that field over the recent batches.
     field: tuple[str | int, ...] = ()
-    batch_serial: int | None = None
     arrived_value: Number | None = None
-    seen: int | None = None
-    seen_zero: bool | None = None
     seen_max: Number | None = None
     # That field over the dataset, less what the op ignores.
     surveyed: int | None = None  # the samples read
@@ -188,7 +185,6 @@ class Measurements(JobSettings):
     stray_class: str | None = None  # a folder that a tool made, such as .ipynb_checkpoints
     unshared_class: str | None = None  # one that another split lacks, so their numbers differ
     other_class_count: int | None = None  # of that split
-    subtraction_at: str | None = None  # a line of a stream's `__iter__` that takes 1 off a label
     graph_nodes: int | None = None  # in the one graph that has the bad edge
     graph_node: int | None = None  # the edge's end, as that graph numbers it
     longest: int | None = None  # the length of the sample that is too long

@@ -185,6 +185,8 @@ def fixed(
 
 
 def _next_step(crash: Report, fix: Fix) -> NextStep | None:
+    if fix.outcome == "failed" and fix.next_cause is None:
+        return NextStep("No change is vouched for. Start from why each one was not kept.")
     if fix.outcome != "held":
         cause = fix.next_cause or next(iter(crash.events[0].causes), None)
         return NextStep(cause.fix, gives_fix=True) if cause and cause.fix else crash.next_step

@@ -107,8 +107,16 @@ def _side_effects(change: ProposedChange, before: Pinpoint, trial: Report) -> It
     if not same_data:
         yield f"The data had {old.size:,} samples, and no longer does."
     kept = (old.distinct or 0) - (change.kind == "ignore-value")
-    if same_data and not any(each.distinct == kept for each in same_data):
-        yield f"The data had {kept} different values, and then has {same_data[0].distinct}."
+    # Of very many values, a scan keeps only the ends, so those are compared instead.
+    span = None if change.kind == "ignore-value" else (old.max or 0) - (old.min or 0)
+    for new in same_data:
+        new_span = (new.max or 0) - (new.min or 0)
+        if new.distinct == kept or (
+            None in (new.distinct, old.distinct) and span in (None, new_span)
+        ):
+            return
+    if same_data:
+        yield "The op then gets other values than the change alone explains."
 
 
 def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | None:
@@ -119,7 +127,8 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
     census, limit = now[0].census, now[0].limit
     is_labels = before.op != "embedding" and before.argument in ("target", "tensor")
     counts = {each.samples for each in census.values if 0 <= each.value < limit}
-    text = f"{census.distinct:,} {'classes' if is_labels else 'different values'}"
+    what = "classes" if is_labels else "different values"
+    text = f"{census.distinct:,} {what}" if census.distinct else f"Many {what}"
     if is_labels and None not in counts and census.distinct == len(now[0].values):
         fewest, most = min(filter(None, counts)), max(filter(None, counts))
         text += (

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +18,7 @@ RootPriority = Literal["primary", "vague", "secondary", "collective", "echo"]
 # Where the error is raised: at the op, at any later CUDA call, in native code, or in a process
 # other than the one at fault.
 Raised = Literal["at-op", "later", "natively", "elsewhere"]
+JobKind = Literal["training", "generation", "server", "app", "unknown"]
 _SHORTEST_REMNANT, _SHORTEST_PART = 7, 15
 
 
@@ -29,9 +31,11 @@ class Clue(StrictTable, frozen=True):
     says: str
     weight: int = 2
     pattern: str | None = None
-    where: Literal["log", "frames", "calls", "last-call", "error"] = "log"
+    where: Literal["log", "frames", "calls", "last-call", "stack", "error", "last-lines"] = "log"
     words: tuple[str, ...] = ()
     anywhere: bool = False
+    in_settings: bool = True  # whether a line that lists the job's settings can show it
+    jobs: tuple[str, ...] = ()  # it holds for a job with one of these ids or kinds
     when: str | None = None  # an expression over the facts; `says` is then a template
     quotes: bool = False  # `says` is literal, and the value of `when` is quoted after it
     unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
@@ -45,6 +49,17 @@ class Clue(StrictTable, frozen=True):
         return f"clue:{self.id}"
 
 
+class Job(StrictTable, frozen=True):
+    """A sort of job: how to recognise it, and what its user can switch."""
+
+    id: str
+    kind: JobKind
+    stack: str | None = None  # a pattern for the traceback
+    log: str | None = None  # a pattern for the log's first lines and those around the crash
+    like: str | None = None  # the job whose switches it has too
+    switches: dict[str, str] = msgspec.field(default_factory=dict)  # a sentence for each
+
+
 class SignatureCause(StrictTable, frozen=True):
     """A usual cause of one signature's failure. Its texts are literal."""
 
@@ -53,6 +68,7 @@ class SignatureCause(StrictTable, frozen=True):
     check: str
     fix: str
     clues: tuple[str, ...] = ()
+    settles: bool = False  # it says how to tell the others apart, and is shown only if no clue does
 
 
 class CauseRule(StrictTable, frozen=True):
@@ -74,6 +90,7 @@ class CauseRule(StrictTable, frozen=True):
     # The rules that it goes before. Once loaded, this holds all that those go before as well.
     overrides: tuple[str, ...] = ()
     is_reading: bool = False  # it stands for the cause that was read from the measurements
+    rerun: bool = True  # False where its fix is a better next step than `cudatriage run`
     tentative: bool = False  # its words already say what is not known
     unmeasured_is_absent: bool = False  # `when` reads every fact as `known.FACT` would
 
@@ -130,6 +147,7 @@ class Database:
     clues: dict[str, Clue]
     rules: tuple[CauseRule, ...]  # their order means nothing
     terms: dict[str, str]  # the named expressions of a team's files
+    jobs: tuple[Job, ...] = ()  # in the order in which they are tried
 
     def get(self, signature_id: str) -> Signature | None:
         return next((known for known in self.signatures if known.id == signature_id), None)
@@ -145,11 +163,27 @@ class Database:
         ]
         return failures + [
             SearchPhrase(
-                clue.phrase_id, clue.pattern, clue.words, failure=False, anywhere=clue.anywhere
+                clue.phrase_id,
+                clue.pattern,
+                clue.words,
+                failure=False,
+                anywhere=clue.anywhere,
+                in_settings=clue.in_settings,
             )
             for clue in self.clues.values()
             if clue.pattern and clue.where == "log"
         ]
+
+    def job_of(self, stack: str, log: str) -> Job:
+        """Returns the first job that the traceback shows, or else the first that the log does.
+
+        The traceback goes first because one log can hold several programs, as that of a trainer
+        which runs a model server does.
+        """
+        by_stack = (job for job in self.jobs if stack and find(job.stack, stack))
+        by_log = (job for job in self.jobs if log and find(job.log, log))
+        unknown = (job for job in self.jobs if job.id == "script")
+        return next(itertools.chain(by_stack, by_log, unknown))
 
     def match(self, assertion: Assertion) -> Signature | None:
         candidates = [known for known in self.signatures if _fits_file(known, assertion.file)]

@@ -5,6 +5,7 @@ import graphlib
 import json
 import re
 import tomllib
+import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from cudatriage.diagnosis.database import (
     CauseRule,
     Clue,
     Database,
+    Job,
+    JobKind,
     Signature,
     StrictTable,
 )
@@ -30,7 +33,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the folder inside the package, a checkout beside it.
 BUILT_IN = next(filter(Path.is_dir, [_PACKAGE / "signatures"]), _PACKAGE.parent / "signatures")
 _INHERITED = ("family", "title", "meaning", "rerun", "ops", "guilty", "wont_help", "references")
-_PATTERNS = ("condition_pattern", "location", "message", "guilty", "pattern")
+_PATTERNS = ("condition_pattern", "location", "message", "guilty", "pattern", "stack", "log")
 _SUBFOLDERS = ("kernels", "causes", "libraries")
 _Table = dict[str, Any]
 T = TypeVar("T")
@@ -39,6 +42,7 @@ T = TypeVar("T")
 class _Content(StrictTable, frozen=True):
     format: int
     terms: dict[str, str] = msgspec.field(default_factory=dict)
+    job: tuple[Job, ...] = ()
     clue: tuple[Clue, ...] = ()
     cause: tuple[CauseRule, ...] = ()
     signature: tuple[_Table, ...] = ()  # each is checked once it has what it inherits
@@ -154,7 +158,28 @@ def _extend(base: Database, files: list[_File]) -> Database:
     ordered = [added[table["id"]] for _, table in entries]
     signatures = (*ordered, *(old for old in base.signatures if old.id not in added))
     terms = {name: text for file in files for name, text in file.content.terms.items()}
-    return Database(signatures, clues, _rules(base.rules, files, clues), terms)
+    jobs = _jobs(base.jobs, files)
+    known_jobs = {*(job.id for job in jobs), *typing.get_args(JobKind)}
+    for file, clue in [(each, clue) for each in files for clue in each.content.clue]:
+        for name in set(clue.jobs) - known_jobs:
+            raise file.refuse(f"there is no job {name!r}", f'id = "{clue.id}"', "jobs")
+    return Database(signatures, clues, _rules(base.rules, files, clues), terms, jobs)
+
+
+def _jobs(base: tuple[Job, ...], files: list[_File]) -> tuple[Job, ...]:
+    """Returns the files' jobs, each with the switches that it inherits, then the rest of `base`."""
+    entries = [(file, job) for file in files for job in file.content.job]
+    known = {job.id: job for job in base} | {job.id: job for _, job in entries if not job.like}
+    added: dict[str, Job] = {}
+    for file, job in entries:
+        if job.like and job.like not in known:
+            raise file.refuse(
+                f"there is no job {job.like!r} to be like", f'id = "{job.id}"', "like"
+            )
+        inherited = known[job.like].switches if job.like else {}
+        whole = msgspec.structs.replace(job, switches=inherited | job.switches)
+        known[job.id] = added[job.id] = whole
+    return (*added.values(), *(job for job in base if job.id not in added))
 
 
 def _rules(
@@ -204,8 +229,10 @@ def _landmark(table: _Table) -> str:
 
 
 def _checked_clue(file: _File, clue: Clue) -> Clue:
-    if (clue.pattern is None) == (clue.when is None):
-        raise file.refuse("a clue needs either a pattern or when", f'id = "{clue.id}"')
+    if [clue.pattern, clue.when, clue.jobs or None].count(None) != 2:
+        raise file.refuse(
+            "a clue needs either a pattern or when, or else jobs", f'id = "{clue.id}"'
+        )
     if clue.pattern and clue.where == "log" and not (clue.words and all(clue.words)):
         raise file.refuse("a clue in the log needs words to find it by", f'id = "{clue.id}"')
     return clue
@@ -277,7 +304,7 @@ def _check_expressions(file: _File, database: Database) -> None:
             unknown = names_in(text) - {*FACT_NAMES, *TERM_NAMES, *RETIRED_FACTS, *database.terms}
         except ValueError as error:
             raise file.refuse(f"this is not valid: {error}", here, key) from None
-        if unknown := unknown - {"mentions", "clue", "known"}:
+        if unknown := unknown - {"mentions", "clue", "named", "switch", "known"}:
             raise file.refuse(f"there is no fact or term {min(unknown)!r}", here, key)
 
 

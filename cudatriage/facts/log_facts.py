@@ -52,6 +52,7 @@ class SearchPhrase:
     words: tuple[str, ...]
     failure: bool  # an error message, as opposed to a clue
     anywhere: bool = True  # worth searching the whole of a large log for
+    in_settings: bool = True  # it counts even on a line that lists the job's settings
 
 
 class Printing(NamedTuple):
@@ -136,7 +137,8 @@ class LogFacts:
     environment: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
-    serves: bool = False  # the job is a server
+    first_lines: str = ""
+    last_lines: str = ""  # what the job said just before its first failure, then that line
     dead_tests: list[str] = field(default_factory=list)  # pytest's names, for the first two
     excerpt: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)

@@ -1,11 +1,19 @@
 """One pass over a log: count its assertions, keep its telling passages, then read those."""
 
+import bisect
 import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from cudatriage.facts.log_facts import LogFacts, PrintedStack, SavedReport, SearchPhrase, Sighting
+from cudatriage.facts.log_facts import (
+    LogFacts,
+    PrintedStack,
+    SavedReport,
+    SearchPhrase,
+    Sighting,
+    shorten,
+)
 from cudatriage.logs.input.clean import clean, decode
 from cudatriage.logs.input.documents import open_document
 from cudatriage.logs.input.sources import Source
@@ -21,6 +29,7 @@ from cudatriage.logs.parse.pytest_output import as_plain_tracebacks, dead_tests
 from cudatriage.logs.parse.tracebacks import read_stacks
 
 FIRST_STACKS, LAST_STACKS = 24, 8
+OPENING_LINES, CLOSING_LINES = 60, 30
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
 
 
@@ -60,12 +69,15 @@ class ReadLog:
         """The excerpt, and what the next step depends on."""
         facts = self.facts
         facts.checkpoint = job_setup.last_checkpoint(self._text)
-        facts.serves, facts.dead_tests = job_setup.is_server(self._text), dead_tests(self._lines)
+        facts.dead_tests = dead_tests(self._lines)
         failed = {name for names in self._failures.values() for name in names}
         printings = [found.printings for found in facts.assertions]
         printings += [facts.sightings[name].printings for name in failed]
         starts = [min(printing.position for printing in ranks.values()) for ranks in printings]
         facts.excerpt = excerpt(self._lines, starts)
+        facts.first_lines = _joined(self._lines[:OPENING_LINES])
+        if starts:
+            facts.last_lines = _joined(_last_lines(self._lines, min(starts), facts.stacks))
 
 
 class LogReader:
@@ -129,6 +141,25 @@ def _find_phrases(facts: LogFacts, lines: list[Line], phrases: Phrases) -> dict[
         if phrase.failure:
             failures[hit.line.position].add(phrase.id)
     return failures
+
+
+def _last_lines(lines: list[Line], failure: int, stacks: list[PrintedStack]) -> list[Line]:
+    """Returns the lines before the failure and its traceback, less settings, then its own line."""
+    around = (s for s in stacks if s.position <= failure <= (s.exception_position or -1))
+    start = min((stack.position for stack in around), default=failure)
+    first, own = (
+        max(0, bisect.bisect(lines, at, key=lambda line: line.position) - 1)
+        for at in (start, failure)
+    )
+    before = lines[max(0, first - CLOSING_LINES) : first]
+    return [line for line in before if not job_setup.lists_settings(line.text)] + lines[
+        own : own + 1
+    ]
+
+
+def _joined(lines: list[Line]) -> str:
+    """Joins lines with their prefixes, which often name the program."""
+    return "\n".join(shorten(line.whole, 600) for line in lines)
 
 
 def _keep_stacks(stacks: list[PrintedStack], failures: dict[int, set[str]]) -> list[PrintedStack]:

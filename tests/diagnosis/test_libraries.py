@@ -116,7 +116,7 @@ def test_paddle_is_not_sent_to_a_rerun_that_cannot_look_inside():
         (GATHER, [TRAINER, LLAMA], "vocab-mismatch"),
         ("", [TRAINER, BERT], "sequence-too-long"),
         ("", [TRAINER, BERT, "torch/nn/functional.py:cross_entropy"], "label-range"),
-        ("", [TRAINER, "transformers/models/vit/modeling_vit.py:forward"], "label-range"),
+        ("", [TRAINER, "transformers/models/vit/modeling_vit.py:forward"], "index-logic"),
     ],
 )
 def test_where_the_traceback_ends_orders_the_causes_but_is_no_evidence(kernel, places, expected):
@@ -215,4 +215,5 @@ def test_copies_between_gpus_are_suspected_but_not_claimed():
 
 @pytest.mark.parametrize("kernel", [assertion(), ""])
 def test_ignore_index_is_never_advised_without_its_condition(kernel):
-    assert "ignore_index only for" in causes(through(kernel, "net.py:forward"))[0].fix
+    fixes = {cause.id: cause.fix for cause in causes(through(kernel, "net.py:forward"))}
+    assert "ignore_index only for" in fixes["label-range"]

@@ -33,7 +33,7 @@ CUBLAS = (
 BLOCKING = "$ CUDA_LAUNCH_BLOCKING=1 \\\npython train.py\n"
 # name: family, likeliest cause, whether the traceback misleads
 SAMPLES = {
-    "assert-unknown": ("assert-unknown", "label-range", True),
+    "assert-unknown": ("assert-unknown", "index-logic", True),
     "bce-input": ("bce-input", "non-finite", True),
     "bce-target": ("bce-target", "label-range", True),
     "class-target": ("class-target", "label-range", True),

@@ -11,17 +11,18 @@ tell, it is undecided: the other rule then leads, and its fix says that it is no
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import regex
 
 from cudatriage import shell
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG, NotMeasured, in_words
-from cudatriage.diagnosis.database import CauseRule, Clue, Database, Signature, SignatureCause
+from cudatriage.diagnosis.database import CauseRule, Clue, Database, Job, Signature, SignatureCause
 from cudatriage.facts.log_facts import LogFacts, Sighting, find, shorten
 from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.report import Cause
@@ -29,6 +30,7 @@ from cudatriage.report import Cause
 _HEAD_START = 1.1  # what each of the first two places is worth, in clue weights
 _CALL_FOLDERS = 5  # enough to reach the name of a library from its deepest files
 _TORCH_FILE = re.compile(r"(?:^|[/\\])torch[/\\]")
+_SETTLING_SCORE = 2  # below this, no clue tells the usual causes apart
 TELLING_WEIGHT = 3  # below this, the clues are only hints
 
 
@@ -62,11 +64,22 @@ class CauseEngine:
             by_id.setdefault(each.cause.id, each)
         leading = [c for c in by_id.values() if not (signature and c.rule and c.rule.rewords)]
         usual = signature.causes if signature else ()
-        listed = [by_id.get(cause.id) or self._with_clues(cause) for cause in usual]
+        listed: list[RankedCause] = []
+        settling: list[RankedCause] = []
+        for cause in usual:
+            worded = by_id.get(cause.id) or self._with_clues(cause)
+            (settling if cause.settles else listed).append(worded)
         ruled_out = self._ruled_out()
         causes = leading + [c for c in listed if c not in leading and c.cause.id not in ruled_out]
         order = sorted(enumerate(causes), key=lambda c: _HEAD_START * min(c[0], 2) - c[1].score)
-        return [_with_doubt(cause) for _, cause in order]
+        is_open = not leading and all(cause.score < _SETTLING_SCORE for cause in causes)
+        return [*(settling if is_open else ()), *(_with_doubt(cause) for _, cause in order)]
+
+    @functools.cached_property
+    def job(self) -> Job:
+        """The sort of job that failed."""
+        shown = (part for log in self.logs[:1] for part in (log.first_lines, log.last_lines))
+        return self.database.job_of(self._stack, "\n".join(shown))
 
     def applying(self, signature: Signature | None = None) -> list[RankedCause]:
         """Returns the cause of every rule that applies, each ahead of those that it overrides."""
@@ -138,14 +151,23 @@ class CauseEngine:
             return getattr(terms, expression)
         from cudatriage.diagnosis.causes.expressions import evaluate
 
-        return evaluate(expression, terms, clue=self._clue_holds)
+        return evaluate(expression, terms, **self._for_templates)
 
     def _fill(self, text: str) -> str | None:
         if "{{" not in text and "{%" not in text:
             return text
         from cudatriage.diagnosis.causes.expressions import fill
 
-        return fill(text, self._terms.known, clue=self._clue_holds)
+        return fill(text, self._terms.known, **self._for_templates)
+
+    @property
+    def _for_templates(self) -> dict[str, object]:
+        return {"clue": self._clue_holds, "named": self._named, "switch": self.job.switches}
+
+    def _named(self, *names: str) -> str | None:
+        """Returns what the first of these clues to hold has in its pattern's groups."""
+        matches = (self._match(self.database.clues[name]) for name in names)
+        return next((part for found in matches if found for part in found.groups() if part), None)
 
     def _clue_holds(self, name: str) -> str | None:
         return self._evidence(self.database.clues[name])
@@ -186,6 +208,8 @@ class CauseEngine:
 
     def _evidence(self, clue: Clue) -> str | None:
         """Returns the sentence that shows the clue, or None unless it is known to hold."""
+        if clue.jobs:
+            return clue.says if {self.job.id, self.job.kind} & set(clue.jobs) else None
         try:
             found = self._value(clue) if clue.when else self._quote(clue)
             if found and clue.when and not clue.quotes:
@@ -200,8 +224,30 @@ class CauseEngine:
         if clue.where == "log":
             sightings = (log.sightings.get(clue.phrase_id) for log in self.logs)
             return next((sighting.text for sighting in sightings if sighting), None)
-        texts = [self.error_text] if clue.where == "error" else self._frame_texts(clue.where)
-        return next((shorten(text, 200) for text in texts if find(clue.pattern, text)), None)
+        if (found := self._match(clue)) is None:
+            return None
+        text = found.string
+        if clue.where in ("stack", "last-lines"):
+            text = text[text.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
+        return shorten(text, 200)
+
+    def _match(self, clue: Clue) -> regex.Match[str] | None:
+        matches = (find(clue.pattern, text) for text in self._texts(clue))
+        return next(filter(None, matches), None)
+
+    def _texts(self, clue: Clue) -> Iterable[str]:
+        if clue.where == "log":
+            return [seen.text for log in self.logs if (seen := log.sightings.get(clue.phrase_id))]
+        if clue.where == "last-lines":
+            return [log.last_lines for log in self.logs[:1]]
+        if clue.where == "stack":
+            return [self._stack]
+        return [self.error_text] if clue.where == "error" else self._frame_texts(clue.where)
+
+    @functools.cached_property
+    def _stack(self) -> str:
+        """The whole traceback, outermost first, with a line for each frame and its source."""
+        return "\n".join(reversed(list(self._frame_texts("stack"))))
 
     def _frame_texts(self, where: str) -> Iterator[str]:
         """Yields a text for each frame, deepest first.
@@ -209,8 +255,8 @@ class CauseEngine:
         For words, the folders above a user's file are left out, as they can have any name. For
         calls they stay, since a library is often run from a clone of its repository.
         """
-        with_source = where == "frames" and self.trust_source
-        if self.last_code and not self.frames and self.trust_source:
+        with_source = where == "stack" or (where == "frames" and self.trust_source)
+        if self.last_code and not self.frames and (self.trust_source or with_source):
             yield self.last_code
         frames = list(reversed(self.frames))
         if where == "last-call":
@@ -270,5 +316,6 @@ def example_engine(rule: CauseRule, example: dict[str, Any], database: Database)
         for clue in database.clues.values()
         if code and any(word in code for word in clue.words) and find(clue.pattern, code)
     }
-    facts, log = msgspec.convert(given, CauseFacts), LogFacts("example", sightings=sightings)
+    facts = msgspec.convert(given, CauseFacts)
+    log = LogFacts("example", sightings=sightings, last_lines=code or "")
     return CauseEngine(database, rule.sources[0], facts, code or "", (), code, [log])

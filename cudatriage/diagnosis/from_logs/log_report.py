@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
-from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine
+from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine, RankedCause
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_logs.failures import MAX_FAILURES, Failure, find_failures
 from cudatriage.diagnosis.from_logs.log_events import build_event, build_ranks
@@ -48,24 +48,30 @@ def diagnose(
     frames, last_code = (stack.frames, stack.last_code) if stack else ([], None)
     problems: list[str] = []
 
-    def event_of(failure: Failure) -> Event:
+    def judged(failure: Failure) -> tuple[CauseEngine, list[RankedCause]]:
         own = dataclasses.replace(facts, family=failure.family)
         engine = CauseEngine(
             database, "log", own, failure.text, frames, last_code, by_relevance, problems
         )
         engine.trust_source = not traceback.misleading
-        ranked = [] if failure.role == "after-effect" else engine.ranked(failure.signature)
+        return engine, [] if failure.role == "after-effect" else engine.ranked(failure.signature)
+
+    def event_of(failure: Failure, ranked: list[RankedCause]) -> Event:
         causes = [each.cause for each in ranked]
         if failure.role == "root" and ranked and ranked[0].weight >= TELLING_WEIGHT:
             causes[0] = dataclasses.replace(causes[0], in_verdict=True)
         return build_event(failure, failures[0], tuple(causes))
 
-    events = tuple(map(event_of, failures[:MAX_FAILURES]))
+    judgements = [judged(failure) for failure in failures[:MAX_FAILURES]]
+    events = tuple(map(event_of, failures, (ranked for _, ranked in judgements)))
     ranks = build_ranks(logs, failures, peer_error)
     notes = () if failures else tuple(_echoes(logs, database))
     if failures:
         verdict = _verdict(failures[0], next(iter(events[0].causes), None), ranks)
-        next_step = next_step_for(failures[0], events[0], traceback, environment, command, main)
+        engine, ranked = judgements[0]
+        next_step = next_step_for(
+            failures[0], ranked, engine.job, traceback, environment, command, main
+        )
     else:
         verdict, next_step = _no_crash(logs, traceback, died=bool(notes))
     return Report(

@@ -4,35 +4,36 @@ import re
 from collections.abc import Sequence
 
 from cudatriage import shell
+from cudatriage.diagnosis.causes.engine import RankedCause
+from cudatriage.diagnosis.database import Job
 from cudatriage.diagnosis.from_logs.failures import Failure
 from cudatriage.facts.log_facts import LogFacts
 from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.versions import OLDEST_CHECKED_TORCH, OLDEST_PYTHON
-from cudatriage.report import Event, NextStep, Traceback
+from cudatriage.report import NextStep, Traceback
 
 _RUN = ("cudatriage", "run", "--")
 _NOTEBOOK = ("<ipython-input", "Cell In", "Input In", "ipykernel_", ".ipynb")
 LATE_SECONDS, LATE_STEP = 600, 2000
 _IN_THE_DATA = ("label-range", "vocab-mismatch", "sequence-too-long", "bad-data")
-_SERVER = re.compile(
-    r"(?:^|/)(?:flask|gradio|starlette|fastapi|streamlit|bentoml|litserve|ray/serve|ComfyUI"
-    r"|stable-diffusion-webui[\w-]*)/|ts/(?:service|model_service_worker)\.py"
-)
 _TEST_FILE = re.compile(r"(?:^|[/\\])(?:test_?\w*|\w+_test)\.py$")
 
 
 def next_step_for(
     root: Failure,
-    event: Event,
+    causes: Sequence[RankedCause],
+    job: Job,
     traceback: Traceback,
     environment: dict[str, str],
     command: tuple[str, ...],
     log: LogFacts,
 ) -> NextStep:
     """Returns the surest way to the answer for a job of this kind, length and age."""
-    best = event.causes[0] if event.causes else None
+    best = causes[0].cause if causes else None
     if best and root.signature and not root.signature.rerun:
         return NextStep(f"{best.fix} To confirm the cause, run this:", best.check, gives_fix=True)
+    if best and best.fix and causes[0].rule and not causes[0].rule.rerun:
+        return NextStep(best.fix, gives_fix=True)
     if best and (stack := _out_of_reach(environment)):
         return NextStep(
             f"This job runs on {stack}, which `cudatriage run` cannot look inside. "
@@ -50,15 +51,20 @@ def next_step_for(
             f"To find {goal}, run the first test that died by itself:",
             shell.join((*_RUN, "python", "-m", "pytest", *chosen)),
         )
-    if log.serves or _is_served(traceback.frames):
+    if job.kind == "app":
         return NextStep(
-            f"To find {goal}, start the server like this, with any CUDA graphs of its own switched "
-            "off, and send the same request again:",
+            f"To find {goal}, start the app like this, and repeat what you did:",
+            shell.join((*_RUN, *(command or ["YOUR_COMMAND"]))),
+        )
+    if job.kind == "server":
+        graphs = job.switches.get("graphs", "Switch off any CUDA graphs of the server's own")
+        return NextStep(
+            f"{graphs}. To find {goal}, put this before its command, and send the same request:",
             shell.join((*_RUN, *(command or ["YOUR_SERVER_COMMAND"]))),
         )
     script = _script_of(traceback.frames)
     usual = command or (("python", script) if script else ("YOUR_COMMAND",))
-    if root.is_assert and (quicker := _quicker_step(log, event, usual)):
+    if root.is_assert and (quicker := _quicker_step(log, causes, usual)):
         return quicker
     if command:
         return NextStep(f"To find {goal}, rerun the job:", shell.join((*_RUN, *command)))
@@ -92,7 +98,9 @@ def _first_dead_test(log: LogFacts, traceback: Traceback) -> list[str]:
     return [found[0], "-k", found[1]] if found else []
 
 
-def _quicker_step(log: LogFacts, event: Event, command: tuple[str, ...]) -> NextStep | None:
+def _quicker_step(
+    log: LogFacts, causes: Sequence[RankedCause], command: tuple[str, ...]
+) -> NextStep | None:
     """Returns a way that is quicker than a plain rerun, if the crash came late and there is one."""
     step, seconds = log.progress and log.progress.step, log.seconds_run or 0
     if seconds < LATE_SECONDS and (seconds or (step or 0) < LATE_STEP):
@@ -106,7 +114,7 @@ def _quicker_step(log: LogFacts, event: Event, command: tuple[str, ...]) -> Next
         f"start from a checkpoint such as {log.checkpoint}. `cudatriage run --resume` does that "
         "for a Hugging Face Trainer or Lightning job. For another, add its own option."
     )
-    if any(cause.id in _IN_THE_DATA for cause in event.causes[:2]):
+    if any(each.cause.id in _IN_THE_DATA for each in causes[:2]):
         otherwise = f" If that finds nothing, {resume}" if log.checkpoint else ""
         text = f"{cost} Check all of the data first, without training.{otherwise}"
         return NextStep(text, shell.join(("cudatriage", "scan", "--", *command)))
@@ -114,11 +122,6 @@ def _quicker_step(log: LogFacts, event: Event, command: tuple[str, ...]) -> Next
         return None
     text = f"{cost} To save time, {resume}"
     return NextStep(text, shell.join(("cudatriage", "run", "--resume", "--", *command)))
-
-
-def _is_served(frames: Sequence[Frame]) -> bool:
-    """Whether a web framework called the code that failed."""
-    return any(_SERVER.search(frame.file.replace("\\", "/")) for frame in frames)
 
 
 def _script_of(frames: Sequence[Frame]) -> str | None:

@@ -1,6 +1,7 @@
 """Holds a rerun against the log of the crash that it was meant to reproduce."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 from cudatriage.diagnosis.causes.cause_facts import facts_of, short_place
@@ -25,6 +26,12 @@ COULD_BE = {
     "tensor-index": INDEXING,
 }
 NAMES_NO_KERNEL = ("assert-unknown", "illegal-access", "other-cuda-error", "collective-timeout")
+_COMPILED = re.compile(r"(?i)inductor|_dynamo|torch_compile|cuda_?graph|graph\w*\.replay\(")
+# By the option that undoes it: a change that a rerun makes, and the fault that it can hide.
+_HIDES = {
+    "--keep-compile": "had torch.compile and CUDA graphs off, which hides a fault of theirs",
+    "--no-blocking": "had blocking launches, which hide a race between streams",
+}
 
 
 def lateness(original: Report) -> str | None:
@@ -132,29 +139,45 @@ def _not_reproduced(
     return dataclasses.replace(
         report,
         verdict=verdict,
-        next_step=_what_to_try(family, attempt, rerun_with) if ran_to_end else report.next_step,
+        next_step=_what_to_try(original, attempt, rerun_with) if ran_to_end else report.next_step,
         notes=(_differences(attempt, original, report), *report.notes),
     )
 
 
-def _what_to_try(family: str, attempt: AttemptResult, rerun_with: Callable[[str], str]) -> NextStep:
-    if family == "compiled-index" and attempt.conditions.eager:
+def _what_to_try(
+    original: Report, attempt: AttemptResult, rerun_with: Callable[[str], str]
+) -> NextStep:
+    """Names the changes of ours that can hide such a crash, and puts the likeliest one back.
+
+    What the attempt had put back already stays so, or two reruns would each advise the other.
+    """
+    family, conditions = original.events[0].family, attempt.conditions
+    was_compiled = family == "compiled-index" or any(
+        _COMPILED.search(f"{frame.file} {frame.code}") for frame in original.traceback.frames
+    )
+    if not attempt.on_gpu and not (family == "compiled-index" and conditions.eager):
         text = (
-            "The crash was in compiled code and is gone in eager mode, which points at the "
-            "compiler. Confirm that by keeping it on."
+            "The CPU runs none of the GPU's kernels, rounds differently and draws other random "
+            "numbers. Rerun on the GPU."
         )
-        return NextStep(text, rerun_with("--keep-compile"))
-    if not attempt.on_gpu:
-        text = "The CPU rounds differently and draws other random numbers. Rerun on the GPU."
         return NextStep(text, rerun_with("--device cuda"))
-    if family in NAMES_NO_KERNEL and attempt.conditions.blocking:
-        text = "Blocking launches can hide a race between streams. Try without them."
-        return NextStep(text, rerun_with("--no-blocking"))
+    is_on = {"--keep-compile": conditions.eager, "--no-blocking": conditions.blocking}
+    suspects = ["--no-blocking", "--keep-compile"] if family in NAMES_NO_KERNEL else []
+    suspects = ["--keep-compile", "--no-blocking"] if was_compiled else suspects
+    put_back = [option for option, changed in is_on.items() if not changed]
+    if suspects := [option for option in suspects if is_on[option]]:
+        first, *others = suspects
+        text = "The crash was in compiled code or a CUDA graph. " if was_compiled else ""
+        text += f"The rerun {_HIDES[first]}. "
+        text += "".join(f"It also {_HIDES[other]} (add {other} next). " for other in others)
+        text += f"If the crash returns with {first}, that change hid it:"
+        return NextStep(text, rerun_with(" ".join([*put_back, first])))
     text = (
         "The crash may depend on the order of the data or on the weights reached. Resume from the "
         "crashed run's last checkpoint, or try another seed."
     )
-    return NextStep(text, rerun_with(f"--seed {((attempt.conditions.seed or 0) + 1000) % 2**32}"))
+    seed = f"--seed {((conditions.seed or 0) + 1000) % 2**32}"
+    return NextStep(text, rerun_with(" ".join([*put_back, seed])))
 
 
 def _differences(attempt: AttemptResult, original: Report, report: Report) -> str:

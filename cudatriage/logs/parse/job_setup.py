@@ -53,9 +53,10 @@ _COMMAND = re.compile(
 )
 
 
-_SERVER_MARKS = (
-    *(' HTTP/1.1" 500', "Uvicorn running on", "Received request ", "api_server.py", "EngineCore"),
-    *("multiproc_executor.py", "sglang/srt/", "uvicorn/protocols", "text_generation_server/"),
+_PAIR = re.compile(r"""\w['"]?(?:=|: )""")
+_ONLY_A_SETTING = re.compile(
+    r"""(?:=|: )(?:[Tt]rue|[Ff]alse|None|null)\b"""
+    r"""|(?:_(?:interval|dir|path|every|workers|epochs)|seed)['"]?[=:]"""
 )
 _ELAPSED = re.compile(r"\[(?:(\d{1,4}):)?(\d\d):(\d\d)[<,]")
 _CHECKPOINT = re.compile(
@@ -103,8 +104,14 @@ def read_command(text: str) -> tuple[str, ...]:
     return ()
 
 
-def is_server(text: str) -> bool:
-    return any(mark in text for mark in _SERVER_MARKS) and "rainer" not in text  # RL trainers serve
+def lists_settings(line: str) -> bool:
+    """Tells a dump of the job's configuration from a line of its metrics.
+
+    Both are rows of names and values, but only settings hold switches, paths and intervals.
+    """
+    if len(line) < 100 or len(_ONLY_A_SETTING.findall(line, 0, 4000)) < 2:
+        return False
+    return len(_PAIR.findall(line, 0, 4000)) >= 6
 
 
 def seconds_in(progress_line: str) -> int | None:

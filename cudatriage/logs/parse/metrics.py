@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from cudatriage.facts.log_facts import Progress, Reading, shorten
+from cudatriage.logs.parse.job_setup import lists_settings
 from cudatriage.logs.parse.lines import Line
 
 MAX_SERIES = 8
@@ -13,10 +14,11 @@ _METRIC = re.compile(
     r"(?<![\w/-])(loss scale|grad(?:ient)? norm|learning rate|[a-z][\w/-]{1,40}+)(?: \(\w+\))?"
     rf"['\"]?(?: ?[:=] *| +(?:to )?)['\"]?(?:tensor\()?({_VALUE})"
 )
-_NAME = re.compile(r"(?!.*weight).*(?:loss|entropy|[a-z]l1).*|grad_norm|lr")
+_NAME = re.compile(r"(?!.*weight|best|.*_best).*(?:loss|entropy|[a-z]l1).*|grad_norm|lr")
 _HAS_METRIC = re.compile(r"loss|entropy|l1|norm|lr|learning")
 _STEP = re.compile(
-    r"(?<![a-z])(?:step|iter(?:ation)?|batch(?:_idx)?|updates)(?:\(train\))?['\"]?[ :=\[]{1,8}"
+    r"(?<![a-z])(?<!max_)(?<!warm_)(?<!warmup_)(?<!save_)(?<!decay_)"
+    r"(?:step|iter(?:ation)?|batch(?:_idx)?|updates)(?:\(train\))?['\"]?[ :=\[]{1,8}"
     r"(\d{1,12})(?![\d.k])(?:/ *(\d{1,12}))?"
 )
 _BAR = re.compile(r"(?:\||\]\s?\[) *(\d{1,12})/(\d{1,12}|\?)(?: \[|\])|(?<!\S)(\d{1,12})it \[")
@@ -58,6 +60,8 @@ class MetricReader:
                 self._columns = text.split()[1:]
             row = _TABLE_ROW.match(text)
             values = list(self._values(text, row))
+            if values and lists_settings(line.text):
+                continue
             self._advance(line, text, row, bool(values))
             for name, value in values:
                 if name in self.series or name in _ALWAYS_KEPT or len(self.series) < MAX_SERIES:
@@ -80,7 +84,7 @@ class MetricReader:
         epoch = row or _EPOCH.search(text)
         if not (counter or epoch) or (not has_values and _NOT_TRAINING.search(text)):
             return
-        if not has_values and not row and "=" in text:
+        if not has_values and not row and ("=" in text or lists_settings(line.text)):
             return  # a setting, such as save_step=500
         if epoch:
             self._epoch = int(epoch[1])

@@ -12,6 +12,7 @@ from ahocorasick_rs import AhoCorasick, Implementation
 
 from cudatriage.facts.log_facts import SearchPhrase, find_all, shorten
 from cudatriage.logs.input.clean import TO_ZERO
+from cudatriage.logs.parse.job_setup import lists_settings
 from cudatriage.logs.parse.lines import Line, is_prose
 
 _REACH = 300  # how far from its trigger word a match may extend
@@ -84,7 +85,10 @@ class Finder:
                 # One message can say the same thing twice, as in "signal 11: SIGSEGV".
                 line_end = self._text.find("\n", end, end + _ECHO)
                 done = line_end if line_end >= 0 else end + _ECHO
-                yield self._hit(place, start, end, phrase.failure)
+                hit = self._hit(place, start, end, phrase.failure)
+                if not phrase.in_settings and lists_settings(hit.line.text):
+                    continue
+                yield hit
                 if not phrase.failure:
                     return
 

@@ -58,6 +58,19 @@ def report_of(judgement: Judgement, command: tuple[str, ...], database: Database
     return dataclasses.replace(report, next_step=_offering_fix(report))
 
 
+def offering_replay(report: Report, folder: Path) -> Report:
+    """Make `replay` the next step, where the folder holds the step that made a NaN."""
+    bad = report.pinpoint and report.pinpoint.bad_step
+    if not bad or not bad.can_replay:
+        return report
+    cause = next((c for event in report.events[:1] for c in event.causes if c.evidence), None)
+    fix = f"{cause.fix} " if cause and cause.fix and "cudatriage run" not in cause.fix else ""
+    text = f"{fix}To find where the NaN was born, repeat just the bad step, from this directory:"
+    job = [] if report.run_dir else ["--", *(report.command or ["COMMAND"])]
+    line = shell.join(["cudatriage", "replay", str(folder), *job])
+    return dataclasses.replace(report, next_step=NextStep(text, line, gives_fix=True))
+
+
 def _offering_fix(report: Report) -> NextStep | None:
     """The next step, with the command for `fix` where there is a change that it can try."""
     step, cause = report.next_step, next((c for e in report.events[:1] for c in e.causes), None)
@@ -107,6 +120,7 @@ def read_run_folder(path: Path, database: Database | None = None) -> Report:
         notes=(*report.notes, *notes),
         warnings=(*report.warnings, *warnings),
     )
+    report = offering_replay(report, folder.path)
     return with_files(report, touched_files(folder.path), str(folder.path))
 
 

@@ -17,8 +17,7 @@ TIMEOUT_SECONDS = 300
 
 def replay(capsule: Path, device: str, python: str, database: Database) -> Report:
     if not capsule.is_file():
-        problem = "it is a folder" if capsule.is_dir() else "there is no such file"
-        raise TriageError(f"cannot replay {capsule}: {problem}")
+        raise TriageError(f"cannot replay {capsule}: there is no such file")
     started = time.monotonic()
     done = _run(python, capsule, device)
     answer = _answer(done.stdout)

@@ -10,7 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudatriage.api.read_folder import quote_source_lines, report_of, save_report, with_output
+from cudatriage.api.read_folder import (
+    offering_replay,
+    quote_source_lines,
+    report_of,
+    save_report,
+    with_output,
+)
 from cudatriage.diagnosis.database import Database
 from cudatriage.diagnosis.from_runs.file_notes import with_files
 from cudatriage.diagnosis.from_runs.original_log import compared, lateness, not_resumed
@@ -89,6 +95,7 @@ def rerun(request: Request, say: Callable[[str], None]) -> Iterator[tuple[Report
             if plan and (upload := upload_in(request.command)):
                 plan = dataclasses.replace(plan, obstacle=f"{upload}, so leave out the wrapper")
             report = _report(request, judgement, plan, folder, troubles)
+            report = offering_replay(report, folder.path)
             report = with_files(
                 report, touched_files(folder.path, settings.launch), str(folder.path)
             )

@@ -6,17 +6,22 @@ from pathlib import Path
 import click
 
 from cudatriage.api.replay_capsule import replay
+from cudatriage.api.replay_run import replay_run
+from cudatriage.cli.job_command import say
 from cudatriage.cli.output import Output, output_options
 from cudatriage.diagnosis import signature_files
+from cudatriage.errors import TriageError
+from cudatriage.probe.protocol.settings import Settings
 
 
 @click.command("replay")
-@click.argument("capsule", type=click.Path(path_type=Path))
+@click.argument("saved", type=click.Path(path_type=Path), metavar="CAPSULE|RUN_DIR")
+@click.argument("job", nargs=-1, metavar="[-- COMMAND...]")
 @click.option(
     "--device",
     type=click.Choice(["auto", "cuda", "cpu"]),
     default="auto",
-    help="Where to run the op. auto takes a GPU if there is one.",
+    help="Where to run it. auto takes a GPU if there is one.",
 )
 @click.option(
     "--python",
@@ -24,17 +29,35 @@ from cudatriage.diagnosis import signature_files
     metavar="PATH",
     help="An interpreter that has torch, if cudatriage's own has none.",
 )
+@click.option("--resume", is_flag=True, help="Start Trainer or Lightning from its last checkpoint.")
 @output_options
 def command(
-    capsule: Path, device: str, python: str, output: Output, signature_dirs: tuple[Path, ...]
+    saved: Path,
+    job: tuple[str, ...],
+    device: str,
+    python: str,
+    resume: bool,
+    output: Output,
+    signature_dirs: tuple[Path, ...],
 ) -> int:
-    """Rerun a failing op from its capsule, without the job's code or data.
+    """Rerun a failing op from its capsule, or the step that made a NaN from its run folder.
+
+    A capsule needs none of the job's code or data. For a run folder, the job's command is started
+    again in this directory, and what it writes is undone.
 
     \b
     Examples:
       cudatriage replay .cudatriage/*/capsule-*.pt
       cudatriage replay capsule-3fa2c1.pt --python ~/envs/train/bin/python
+      cudatriage replay .cudatriage/2026-03-02T110412
     """
-    output.check([capsule])
-    output.deliver(replay(capsule, device, python, signature_files.load(signature_dirs)))
-    return 1
+    output.check([saved, *map(Path, job)])
+    database = signature_files.load(signature_dirs)
+    if not saved.is_dir():
+        if job or resume:
+            raise TriageError("replay takes one capsule, with no command and no --resume")
+        output.deliver(replay(saved, device, python, database))
+        return 1
+    report = replay_run(saved, job, Settings("", device=device, resume=resume), database, say)
+    output.deliver(report, to_stderr=True)
+    return 1 if report.pinpoint else 2

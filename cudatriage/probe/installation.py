@@ -88,6 +88,7 @@ class Installation:
 
     def _set_up(self, session: Session) -> None:
         self.history.training.tests_weights = session.tests_weights
+        self.history.training.readings.outlast_device = session.defers
         if session.tracing != "off":
             is_thorough = session.tracing == "thorough"
             self.window.set_up(is_thorough=is_thorough, may_compile=session.may_compile)
@@ -150,8 +151,7 @@ class Installation:
                     self._checkers[op] = checker
 
     def _step_starting(self, start: events.StepStart) -> None:
-        if self.history.training.tests_weights or self.window.is_open:
-            self._observe(self._before_step, start)
+        self._observe(self._before_step, start)
 
     def _before_step(self, start: events.StepStart) -> None:
         self.history.training.track(start.optimizer)
@@ -174,9 +174,9 @@ class Installation:
     def _before_update(self, optimizer: Optimizer) -> None:
         self.window.pause()
         training = self.history.training
-        if not training.tests_weights:
-            return
-        training.test_gradients(optimizer)
+        training.read_gradients(optimizer)
+        if training.tests_weights:
+            training.test_gradients(optimizer)
         if self._session is not None:
             self._session.before_update(training.watched_by(optimizer))
 
@@ -191,6 +191,8 @@ class Installation:
     def _update_by(self, optimizer: Optimizer) -> Update:
         training = self.history.training
         is_new_step = training.count_step(optimizer)
+        if self._session is not None:
+            self._session.step_counted()
         if not training.tests_weights:
             return Update(is_new_step)
         return Update(is_new_step, self._newly_non_finite(optimizer))
@@ -231,7 +233,8 @@ class Installation:
         try:
             return work(event)
         except Exception as error:
-            self.note(f"Could not follow the job in {work.__name__}: {error!r}")
+            if "device-side assert" not in str(error):  # the job's next op will tell it of that
+                self.note(f"Could not follow the job in {work.__name__}: {error!r}")
             return None
         finally:
             state.ours = False

@@ -123,7 +123,7 @@ def _apply(process: Process, record: records.Record) -> None:
             if record.stopped_op:
                 process.died_of_host_finding()
         case records.Halt():
-            process.halt = record
+            process.halt = process.halt or record
         case records.Note():
             lists = {
                 records.Note: process.notes,

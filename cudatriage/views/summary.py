@@ -122,6 +122,7 @@ def observations(report: Report) -> list[Entry]:
         found += _event_facts(report.events[0])
     found += [
         Entry("loss", _divergence(metrics(report))),
+        *(_before_the_nan(report.pinpoint) if report.pinpoint else ()),
         Entry("ranks", _rank_order(report)),
         Entry("also", _named([e for e in report.events[1:] if e.role != "after-effect"])),
         Entry("then", _after_effects(report)),
@@ -251,6 +252,22 @@ def _printed(event: Event) -> Aside | None:
     return Aside(
         f"({' '.join(phrase('assertion failed' if event.condition else 'seen', times, where))})"
     )
+
+
+def _before_the_nan(pinpoint: Pinpoint) -> list[Entry]:
+    def place(step: int, samples: tuple[int, ...]) -> str:
+        among = f", among samples {phrases.listed(samples, 16)}" if samples else ""
+        return f"at step {step}{among if pinpoint.sample is None else ''}"
+
+    bad, names, found = pinpoint.bad_step, {"largest_grad": "gradient"}, []
+    if bad and (jump := bad.jump):
+        rise = f"from at most {jump.before:.3g} to {jump.after:.3g}"
+        text = f"the {names.get(jump.name, jump.name)} rose {rise} {place(jump.step, jump.samples)}"
+        found.append(Entry("jump", (text,)))
+    if bad and bad.seen_in != "op":
+        name = names.get(bad.seen_in, bad.seen_in)
+        found.append(Entry("first", (f"the {name} was not finite {place(bad.step, bad.samples)}",)))
+    return found
 
 
 def _divergence(histories: tuple[Series, ...]) -> Phrase:

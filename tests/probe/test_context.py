@@ -96,7 +96,11 @@ def test_history_holds_unscaled_losses_and_the_learning_rate(tmp_path):
         torch.bernoulli(torch.tensor([torch.nan]))
     """
     history = {series.name: series.points for series in probe(tmp_path, source).pinpoint.history}
-    assert history == {"loss": ((0, 3.0), (1, 2.75)), "lr": ((0, 0.25), (1, 0.25))}
+    assert history == {
+        "loss": ((0, 3.0), (1, 2.75)),
+        "largest_grad": ((0, 1.0), (1, 1.0)),
+        "lr": ((0, 0.25), (1, 0.25)),
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,16 @@ SAVED = ROOT / "docs" / "report.schema.json"
 ADDED_LATER = {
     "Report": {"files", "fix"},
     "FieldCheck": {"limit", "census"},
-    "Pinpoint": {"census", "source", "library_site", "limit_origin", "limit_setting", "kernel"},
+    "Pinpoint": {
+        "census",
+        "source",
+        "library_site",
+        "limit_origin",
+        "limit_setting",
+        "kernel",
+        "bad_step",
+        "replay",
+    },
     "Picture": {"stride"},
     "Link": {"library_site", "module"},
     "Audit": {"loaders", "left_out"},

@@ -274,7 +274,7 @@ def test_nan_weights_are_not_blamed_on_a_checkpoint_that_nobody_saw(tmp_path):
     """
     _, report = watch(tmp_path, source, "--device", "cpu", env={})
     (cause,) = report["events"][0]["causes"]
-    assert cause["summary"].endswith("holds NaN. When and how it got there was not measured.")
+    assert "The weights have been non-finite since step 30." in cause["evidence"]
     assert report["pinpoint"]["origin"] is None
 
 

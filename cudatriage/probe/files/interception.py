@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..protocol.debug_log import FILE_NAME, tolerated
+from ..protocol.late_nan import STEP_PREFIX
 from ..protocol.records import CAPSULE_PREFIX, RECORDS_FOLDER
 from .areas import files_under
 from .caches import is_regenerated
@@ -51,7 +52,7 @@ class FileInterceptor:
     ) -> None:
         """`touch` is told of each path in place of the journal."""
         self.journal, self._touch = journal, touch or journal.touch
-        names = (FILE_NAME, CAPSULE_PREFIX, RECORDS_FOLDER + os.sep, "probe" + os.sep)
+        names = (FILE_NAME, CAPSULE_PREFIX, STEP_PREFIX, RECORDS_FOLDER + os.sep, "probe" + os.sep)
         self._own = tuple(os.path.join(os.path.realpath(journal.run_dir), name) for name in names)
         self._own += (os.path.join(os.path.realpath(spare_dir), ""),) if spare_dir else ()
         self.listeners: dict[str, Callable[..., None]] = {

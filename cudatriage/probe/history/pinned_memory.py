@@ -18,6 +18,7 @@ import torch
 from ..protocol.settings import COPIES_SOCKET
 
 _CLOSE_ON_EXEC = 1
+_in_use: list[mmap.mmap] = []  # CUDA may copy to pinned memory at any time, so it is never freed
 _PORTABLE = 1  # cudaHostRegister's flag for memory that every device can copy to
 
 
@@ -68,6 +69,7 @@ def _pinned(memory: mmap.mmap, device: torch.device) -> mmap.mmap:
     Thread(target=register, name="cudatriage", daemon=True).start()
     if answer.result():
         raise RuntimeError(f"the driver would not pin memory (error {answer.result()})")
+    _in_use.append(memory)
     with contextlib.suppress(AttributeError, OSError):  # a forked worker needs none of it
         memory.madvise(mmap.MADV_DONTFORK)
     return memory

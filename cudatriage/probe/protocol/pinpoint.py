@@ -9,6 +9,7 @@ from typing import Union
 from .census import Census
 from .code_owner import is_installed
 from .kernel_fault import KernelFault
+from .late_nan import BadStep, Replay
 from .limit_setting import LimitSetting
 from .literal import Literal
 
@@ -197,6 +198,8 @@ class Pinpoint:
     limit_origin: tuple[Frame, ...] = ()  # from where the layer was built, back to its setting
     limit_setting: LimitSetting | None = None
     kernel: KernelFault | None = None  # `value` is then the integer that made the address
+    bad_step: BadStep | None = None
+    replay: Replay | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Union
 
+from .late_nan import Replay
 from .literal import Literal
 from .pinpoint import Family, Frame, Number, Pinpoint, SampleSource
 from .rank import rank_and_world_size
@@ -124,6 +125,7 @@ class Halt:
     place: str | None = None
     seconds: float | None = None
     stacks: str | None = None
+    replay: Replay | None = None  # for a saved step that the job has been through unharmed
 
 
 @dataclass

@@ -43,13 +43,16 @@ class Settings:
     stall: float | None = None
     blocking: bool = True
     keep_compile: bool = False
-    mode: str = "run"  # or "scan" or "watch"
+    mode: str = "run"  # or "scan", "watch" or "replay"
     max_batches: int | None = None  # of each loader, under `scan`
     max_idle: float = 60.0  # seconds for which `scan` lets a job show nothing new
     resume: bool = False
     first_trace: bool = True  # trace the likeliest steps in the first attempt
     # For a trial of a fix: the path of each edited copy, by the real path of its original.
     edited_files: dict[str, str] | None = dataclasses.field(default=None, hash=False)
+    edited_files: dict[str, str] | None = None
+    weights_bytes: int = 0  # the host memory that copies of the weights may take, on this machine
+    replay_of: str | None = None  # starts the paths of the saved steps
 
     @property
     def key(self) -> str:
@@ -60,7 +63,7 @@ class Settings:
     def disposable(self) -> bool:
         """Whether the files that this attempt writes are worthless on any device."""
         is_trial = self.edited_files is not None
-        return self.keep_going or self.mode == "scan" or self.attempt > 1 or is_trial
+        return self.keep_going or self.mode in ("scan", "replay") or self.attempt > 1 or is_trial
 
     @property
     def is_hands_off(self) -> bool:

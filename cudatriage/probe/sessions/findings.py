@@ -17,9 +17,10 @@ from ..device_assert import stopped_op
 from ..explain.investigation import Investigation, investigate
 from ..explain.job_errors import JobErrors
 from ..explain.lookup import JobHistory
-from ..protocol.records import HostFinding
+from ..protocol.records import Finding, HostFinding
 from .policies import RaisePolicy, RecordPolicy
 from .session import JobProcess, Session
+from .step_keeper import StepKeeper
 
 HOST_ERRORS_PER_LINE = 3  # after that the job is clearly handling them, and they are slow to study
 
@@ -41,7 +42,8 @@ class FindingWriter:
     def __init__(self, session: Session, history: JobHistory) -> None:
         self._process, self._history, self._note = session.process, history, session.note
         self._capsules, self._emit = self._process.settings.run_dir or None, self._process.emit
-        self.recording = RecordPolicy(self._investigate, self._emit, self._capsules)
+        self.steps = StepKeeper(self._process, history, self._note)
+        self.recording = RecordPolicy(self._investigate, self._write, self._capsules)
         self._errors = JobErrors(history, self._note)
         self._policy = RaisePolicy(self._record_last_finding)
         self._host_policy = RaisePolicy(self._record_host_finding, host_errors=True)
@@ -74,6 +76,9 @@ class FindingWriter:
         work = ours.investigation if ours else self._errors.investigate(error)
         if work is not None:
             self.recording.write_in_stages(work)
+
+    def _write(self, finding: Finding) -> None:
+        self._emit(self.steps.complete(finding))
 
     def _record_last_finding(self, violation: Violation) -> Investigation:
         fetcher.process.is_expendable |= self._process.settings.stops_at_finding

@@ -57,6 +57,7 @@ class RunSession(Session):
         self._findings.explain(error)
 
     def batch_added(self, batch: Batch) -> None:
+        self._findings.steps.batch_added(batch)
         if self.auditor is not None:
             self.auditor.batch_delivered(batch)
 
@@ -67,10 +68,14 @@ class RunSession(Session):
                 tracer.on_non_finite = self._suspect_output
 
     def before_update(self, weights: list[Tensor]) -> None:
+        self._findings.steps.before_update()
         if self.auditor is not None:
             self.auditor.protect(weights)
         if installation.window.is_whole and self._history.training.non_finite_since is None:
             self._history.trace_gradients(weights, self.note)
+
+    def step_counted(self) -> None:
+        self._findings.steps.after_update()
 
     def after_update(self, update: Update) -> None:
         if update.newly_non_finite is not None:

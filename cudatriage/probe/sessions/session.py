@@ -74,6 +74,9 @@ class Session:
     def before_update(self, weights: list[Tensor]) -> None:
         """Hear that an optimizer is about to use these weights' gradients."""
 
+    def step_counted(self) -> None:
+        """Hear of an update, where nothing that is done is traced or can fail the job."""
+
     def after_update(self, update: Update) -> None:
         """Hear that an optimizer has stepped."""
 

@@ -15,6 +15,7 @@ from ..checks.violation import Call
 from ..context.stack import LiveFrames, failed_stack
 from ..data import fetcher
 from ..explain.post_mortem import NOT_IN_THE_COPIES, about_last_batches, first_bad, investigate_slot
+from ..history.batches import Batch
 from ..history.op_sites import site_here
 from ..history.pinned_memory import allocate
 from ..history.recent_arguments import TOTAL_BYTES, RecentArguments
@@ -47,6 +48,15 @@ class WatchSession(Session):
     def start(self) -> None:
         installation.attach(self)
         atexit.register(self._exiting)
+
+    def batch_added(self, batch: Batch) -> None:
+        self.findings.steps.batch_added(batch)
+
+    def before_update(self, weights: list[torch.Tensor]) -> None:
+        self.findings.steps.before_update()
+
+    def step_counted(self) -> None:
+        self.findings.steps.after_update()
 
     def after_update(self, update: Update) -> None:
         self.process.on_step(self._history.training.steps)

@@ -16,6 +16,7 @@ GAP_BEFORE_CRASH = 0.04  # of the axis, where all that is known is that the cras
 NAMES = {
     "loss": "Loss",
     "grad_norm": "Gradient norm",
+    "largest_grad": "Largest gradient",
     "loss_scale": "Loss scale",
     "lr": "Learning rate",
 }

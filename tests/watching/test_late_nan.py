@@ -1,0 +1,188 @@
+"""A NaN that comes late: what `watch` keeps of it, and what `replay` then finds."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.probe.jobs import PRELUDE
+from tests.rerun.jobs import LOOPBACK
+from tests.simulator import SIMULATOR
+from tests.support import cudatriage, write_script
+
+# Sample 161 is in step 40. `gap` is positive for all others.
+JOB = """
+import os
+device = {device!r}
+rows = torch.rand({size}, 2) + torch.tensor([2.0, 0.0])
+rows[:2] = torch.tensor([[3.0, 0.0], [2.6, 2.55]]); rows[2, 0] = 2  # so that no later batch is new
+{plant}
+net = nn.Linear(1, 1).to(device)
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+{set_up}
+for step, x in enumerate({loader}):
+    x = x.to(device, non_blocking=True)
+    gap = x[:, :1] - x[:, 1:]
+    out = net({forward})  # forward
+    loss = F.binary_cross_entropy(out.sigmoid(), torch.ones_like(out))  # site
+    loss = loss + {extra}  # extra
+    {update}
+    open("progress.txt", "a").write(".")
+print(net.weight.cpu().tolist())
+"""
+PARTS = {
+    "device": "cpu",
+    "size": 240,
+    "plant": "rows[161] = 2.5",
+    "set_up": "",
+    "loader": "DataLoader(rows, 4)",
+    "forward": "gap",
+    "extra": "0",
+    "update": "optimizer.zero_grad(); loss.backward(); optimizer.step()",
+}
+IN_BACKWARD = "(net.weight * gap).abs().sqrt().mean()"  # whose gradient is NaN at 0
+# The bias grows at each step, until this is the log of a negative number.
+BY_WEIGHTS = {
+    "set_up": "net.bias.data.zero_(); net.weight.data.zero_()",
+    "forward": "gap + (0.1 - net.bias).log() * 1e-9",
+}
+
+
+class Job:
+    def __init__(self, folder, *options, launcher=(sys.executable,), mode="watch", **parts):
+        self.folder, self.env = folder, {**LOOPBACK, **(SIMULATOR if "device" in parts else {})}
+        write_script(folder, PRELUDE + JOB.format(**PARTS | parts))
+        self.first = self.call(mode, *options, "--run-dir", "run", "--", *launcher, "train.py")
+        self.bad_step = (self.first["pinpoint"] or {}).get("bad_step")
+
+    def call(self, mode, *words):
+        self.done = cudatriage(mode, "-o", "out.json", *words, cwd=self.folder, env=self.env)
+        return json.loads((self.folder / "out.json").read_text())
+
+    def replay(self):
+        self.last = self.call("replay", "run")
+        return self.last["pinpoint"]
+
+
+def is_from(found, marker):
+    return found["origin"]["code"].endswith(f"# {marker}")
+
+
+def test_a_nan_in_backward_is_dated_and_then_traced_with_no_file_changed(tmp_path):
+    job = Job(tmp_path, extra=IN_BACKWARD)
+    assert (job.first["pinpoint"]["step"], job.first["pinpoint"]["origin"]) == (41, None)
+    assert (job.bad_step["step"], job.bad_step["seen_in"]) == (40, "largest_grad")
+    assert job.bad_step["samples"] == [160, 161, 162, 163]
+    assert job.first["next_step"]["command"] == f"cudatriage replay {tmp_path / 'run'}"
+    found = job.replay()
+    assert (found["sample"], found["step"], found["origin"]["step"]) == (161, 41, 40)
+    assert is_from(found, "extra") and found["origin"]["backward"]
+    assert (found["replay"]["verdict"], found["replay"]["weights"]) == ("data", "kept")
+    assert (tmp_path / "progress.txt").read_text() == "." * 41
+    assert (job.done.returncode, job.last["attempts"][0]["steps"]) == (1, 4)
+
+    shutil.move(tmp_path / "run", tmp_path / "moved")
+    refused = cudatriage("replay", "moved", cwd=tmp_path)
+    assert refused.returncode == 2 and "name the job's command" in refused.stderr
+
+
+def test_the_random_state_comes_back_with_accumulated_batches_that_are_read_ahead(tmp_path):
+    ahead = "def ahead(items):\n    items = iter(items); last = next(items)\n"
+    ahead += "    for item in items: yield last; last = item"
+    job = Job(
+        tmp_path,
+        set_up=ahead,
+        size=4000,
+        loader="ahead(DataLoader(rows, 4))",
+        forward="gap + (torch.rand_like(gap) - 0.004).log()",
+        update="loss.backward(); step % 2 and (optimizer.step(), optimizer.zero_grad())",
+    )
+    first, found = job.first["pinpoint"], job.replay()
+    assert first["step"] > 5 and first["batch"][0] in job.bad_step["samples"]
+    assert is_from(found, "forward") and found["replay"]["failed_step"] == first["step"]
+
+
+def test_weights_on_which_earlier_batches_fail_too_have_diverged(tmp_path):
+    job = Job(tmp_path, **BY_WEIGHTS)
+    found = job.replay()
+    assert (found["replay"]["verdict"], found["sample"]) == ("divergence", None)
+    assert is_from(found, "forward") and found["origin"]["step"] is None
+
+
+def test_a_nan_that_does_not_come_again_is_not_repeated(tmp_path):
+    job = Job(tmp_path, forward="gap * (torch.nan if step == 40 else 1)")
+    found = job.replay()
+    assert (found["replay"]["verdict"], found["origin"]) == ("not-repeated", None)
+
+
+def test_a_huge_sample_is_named_by_the_jump_that_it_causes(tmp_path):
+    job = Job(tmp_path, plant="rows[161, 0] = 1e3", extra="out.pow(4).mean() * 0.01")
+    jump = job.bad_step["jump"]
+    assert (jump["step"], jump["samples"]) == (40, [160, 161, 162, 163])
+    assert job.bad_step["step"] > 40
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_is_not_bad(tmp_path, fused):
+    scaler = f"optimizer = torch.optim.Adam(net.parameters(), fused={fused})\n"
+    job = Job(
+        tmp_path,
+        set_up=scaler + "scaler = torch.amp.GradScaler('cpu')",
+        extra=IN_BACKWARD,
+        forward="gap * (torch.nan if step == 50 else 1)",
+        update="optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); "
+        "scaler.update()",
+    )
+    assert (job.bad_step["step"], job.bad_step["seen_in"]) == (49 + fused, "op")
+    series = {each["name"]: each["points"] for each in job.first["pinpoint"]["history"]}
+    assert max(value for _, value in series["largest_grad"]) < 10
+
+
+def test_a_job_that_recovers_leaves_no_saved_step(tmp_path):
+    optimizer = "class Careful(torch.optim.SGD):\n    def step(self): pass\n"
+    job = Job(
+        tmp_path, set_up=optimizer + "optimizer = Careful(net.parameters())", extra=IN_BACKWARD
+    )
+    assert (job.first["warnings"], list((tmp_path / "run").glob("bad-step-*"))) == ([], [])
+
+
+def test_a_dead_device_leaves_its_history_and_the_job_own_weights_do(tmp_path):
+    job = Job(tmp_path, device="sim", forward="gap / gap")
+    assert "device-side assert triggered" in job.done.stderr
+    assert [each["points"][-1][0] for each in job.first["pinpoint"]["history"][:2]] == [39, 39]
+    assert (job.bad_step["step"], job.bad_step["samples"]) == (40, [160, 161, 162, 163])
+    found = job.replay()
+    assert (found["sample"], found["replay"]["verdict"]) == (161, "data")
+    assert found["replay"]["weights"] == "own" and is_from(found, "forward")
+
+
+@pytest.mark.slow
+def test_a_verdict_on_a_device_weights_needs_them_kept(tmp_path_factory):
+    plain = Job(tmp_path_factory.mktemp("plain"), device="sim", **BY_WEIGHTS)
+    assert plain.replay()["replay"]["verdict"] is None
+    assert "--keep-weights" in plain.last["next_step"]["command"]
+    kept = Job(tmp_path_factory.mktemp("kept"), "--keep-weights", device="sim", **BY_WEIGHTS)
+    assert kept.replay()["replay"]["verdict"] == "divergence"
+
+
+def test_run_saves_the_step_where_it_does_not_trace(tmp_path):
+    job = Job(tmp_path, "--trace", "never", mode="run", extra=IN_BACKWARD)
+    assert job.first["next_step"]["command"].startswith("cudatriage replay")
+    assert job.replay()["sample"] == 161
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [{"extra": IN_BACKWARD}, {"forward": "gap / gap"}])
+def test_the_guilty_rank_is_found(tmp_path, fault):
+    ranks = ("torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    job = Job(
+        tmp_path,
+        launcher=ranks,
+        set_up="torch.distributed.init_process_group('gloo')\n"
+        "inner, net = net, nn.parallel.DistributedDataParallel(net); net.weight = inner.weight",
+        loader="DataLoader(rows, 4, sampler=range(int(os.environ['RANK']), 240, 2))",
+        **fault,
+    )
+    found = job.replay()
+    assert (found["rank"], found["sample"], found["replay"]["verdict"]) == (1, 161, "data")

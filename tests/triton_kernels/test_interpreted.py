@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.probe.jobs import PRELUDE, probe
+from tests.simulator import SIMULATOR
 from tests.support import cudatriage, run_script, write_script
 
 
@@ -100,7 +101,7 @@ def test_an_overflow_is_placed_at_its_multiplication(results):
 
 
 def test_what_the_interpreter_cannot_run_is_no_finding(results):
-    assert "could not run with_assembly, which needs a GPU" in results["assembly"]
+    assert "could not run with_assembly" in results["assembly"]
 
 
 @pytest.mark.slow
@@ -148,7 +149,7 @@ def test_a_triton_that_fails_the_self_test_is_named_and_blames_nobody(tmp_path):
     assert "failed the test of its interpreter (it got a healthy kernel wrong)" in json.dumps(
         report
     )
-    assert "says nothing about your code" in json.dumps(report)
+    assert "This version of Triton failed the probe's self-test" in report["verdict"]
 
 
 # No GPU runs these. The stand-in for its launch does nothing, or fails as Triton's would.
@@ -199,6 +200,26 @@ def test_an_address_made_from_unsaved_floats_is_not_blamed(tmp_path):
     job = probe(tmp_path, ON_A_STAND_IN + textwrap.dedent(source), raises=True)
     assert "interpreting it showed no fault" in (tmp_path / "warnings.txt").read_text()
     assert not job.all("finding")
+
+
+@pytest.mark.slow
+def test_run_explains_a_launch_that_fails_on_the_simulated_device(tmp_path):
+    source = """
+        import triton
+        class DeadDriver:
+            def get_current_device(self):
+                raise RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
+        triton.runtime.driver.set_active(DeadDriver())
+        ids, table = torch.arange(40) % 5, torch.rand(5, 3).to("sim")
+        ids[2] = 500
+        for (batch,) in DataLoader(TensorDataset(ids), 4):
+            kernels.lookup[(4,)](batch.to("sim"), table, torch.empty(4, 3).to("sim"), 3, 3)
+    """
+    source = PRELUDE + IMPORT_KERNELS + textwrap.dedent(source)
+    done, report = run_script(tmp_path, source, env=SIMULATOR)
+    found = report["pinpoint"]
+    assert found and len(report["attempts"]) == 1, done.stderr
+    assert (found["value"], found["sample"], found["kernel"]["argument"]) == (500, 2, "table")
 
 
 LIGER = """

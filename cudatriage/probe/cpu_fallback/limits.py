@@ -24,6 +24,8 @@ _CUDA_ONLY = (
 )
 _ABOUT_DEVICES = r"assert .*(torch\.cuda\.|is_cuda|\.device(\.\w+)? *(==|!=|is |in ))"
 _REASONS = (
+    ("failed the test of its interpreter", "This version of Triton failed the probe's self-test"),
+    ("Triton's interpreter could not run", "Triton's interpreter could not run one of the kernels"),
     (_NO_DEVICE, "The job reached CUDA by a route that the CPU fallback does not map"),
     (_CUDA_ONLY, "The job uses code that runs only on a GPU"),
     (

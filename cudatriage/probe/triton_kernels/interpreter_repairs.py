@@ -28,6 +28,7 @@ def repair(builder: Any) -> None:
         setattr(builder, name, functools.partial(_compare, getattr(builder, name)))
     builder.get_bf16 = lambda value: _narrow(builder.get_fp32(value))
     builder.create_assume = lambda condition: None  # a hint, which no GPU tests
+    replace_method(interpreter, "_patch_lang_tensor", _with_loop_bounds)
     replace_method(interpreter.ReduceOps, "apply", _reduce_without_bfloat16)
     replace_method(interpreter.ScanOps, "apply", _reduce_without_bfloat16)
     for name, member in list(vars(tl.tensor).items()):
@@ -35,6 +36,12 @@ def repair(builder: Any) -> None:
             setattr(tl.tensor, name, functools.partialmethod(functools.partial(member)))
     for name in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
         replace_libdevice(vars(importlib.import_module(name)))
+
+
+def _with_loop_bounds(patch: Callable[..., Any], tensor: Any, *args: Any) -> None:
+    """An older Triton reads a loop's bound in a way that NumPy 2.4 refuses."""
+    patch(tensor, *args)
+    tensor.__index__ = lambda value: int(value.handle.data.item())
 
 
 def _compare(create: Callable[..., Any], left: Any, right: Any) -> Any:

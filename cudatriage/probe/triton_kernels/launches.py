@@ -50,15 +50,11 @@ class HostLaunches:
 
     def install(self, triton: Any) -> None:
         replace_method(triton.JITFunction, "run", self._run)
-        after_import("triton.runtime.interpreter", self._cover_interpreted)
+        after_import("triton.runtime.interpreter", functools.partial(_cover_interpreted, triton))
         # With equal timings the first config wins. They must never reach the cache on disk.
         triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune()
         setattr(triton.runtime.Autotuner, "_bench", lambda *_, **__: [0.0] * 3)  # noqa: B010
         triton.runtime.driver.set_active(_made_up_driver(triton))
-
-    def _cover_interpreted(self, interpreter: Any) -> None:
-        """A job that sets TRITON_INTERPRET has kernels of this other class."""
-        replace_method(interpreter.InterpretedFunction, "run", self._run)
 
     def _run(
         self, _: Function, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any
@@ -68,22 +64,28 @@ class HostLaunches:
         from . import self_test
 
         if reason := self_test.failure():
-            raise RuntimeError(f"{reason}, so {kernel.fn.__name__} needs a GPU.")
+            raise RuntimeError(f"{reason}, so {kernel.fn.__name__} cannot run on the CPU.")
         from .interpreting import checked_interpreter
 
         self._note_change(_INTERPRETED)
-        for hook in kernel.pre_run_hooks:
+        for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*args, **options)
         with _unobserved():
             launch = KernelLaunch.of(kernel, grid, args, options)
         try:
             outcome = checked_interpreter().run(launch)
         except Exception as error:
-            said = f"Triton's interpreter could not run {launch.name}, which needs a GPU: {error}"
+            said = f"Triton's interpreter could not run {launch.name}: {error}"
             raise RuntimeError(said) from error
         if outcome.first is not None:
-            _report(launch, outcome)
+            _report(launch, outcome, Call(launch.name, args, options))
         return _made_up_binary()
+
+
+def _cover_interpreted(triton: Any, interpreter: Any) -> None:
+    """A job that sets TRITON_INTERPRET has kernels of another class. Launch those alike."""
+    kind = interpreter.InterpretedFunction
+    kind.run, kind.__getitem__ = triton.JITFunction.run, triton.JITFunction.__getitem__
 
 
 def _made_up_driver(triton: Any) -> Any:
@@ -131,17 +133,17 @@ class DeviceLaunches:
             result = run(kernel, *args, **options)
         except RuntimeError as error:
             if launch is not None and _KERNEL_DIED.search(str(error)):
-                self._explain(launch)
+                self._explain(launch, Call(launch.name, args, options))
             raise
         if launch is not None and installation.window.is_open and installation.window.alarms:
             with tolerated("interpret an unusual Triton launch"), _unobserved():
                 self._look_at(launch)
         return result
 
-    def _explain(self, launch: KernelLaunch) -> None:
+    def _explain(self, launch: KernelLaunch, call: Call) -> None:
         outcome = self._interpret(launch, FAILED_SECONDS)
         if outcome is not None:
-            _report(launch, outcome)
+            _report(launch, outcome, call)
         else:
             self._warn(
                 f"The launch of Triton kernel {launch.name} failed, and interpreting it showed no "
@@ -231,13 +233,12 @@ def _requirement(launch: KernelLaunch, outcome: Outcome) -> KernelRequirement:
     return KernelRequirement.of(outcome.first, outcome.first.argument or "", None, None, False)
 
 
-def _report(launch: KernelLaunch, outcome: Outcome) -> None:
+def _report(launch: KernelLaunch, outcome: Outcome, call: Call) -> None:
     """Hand the fault to the policy in force, which raises unless the job is to go on."""
     enforcement = None if state.ours else installation.enforcement_for(on_device=True)
     with _unobserved():
         need = _requirement(launch, outcome)
     if enforcement is not None:
-        tensors = tuple(each.tensor for each in launch.pointers if each.tensor is not None)
-        check_call(Call(launch.name, tensors, {}), lambda *_: [need], enforcement, on_device=False)
+        check_call(call, lambda *_: [need], enforcement, on_device=False)
     if not outcome.ended:
         raise RuntimeError(need.fault.describe())

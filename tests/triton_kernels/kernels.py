@@ -179,6 +179,21 @@ def wide_offsets():
 
 
 @case
+def loops_in_a_closure():
+    twice = tl.constexpr(2)
+
+    @triton.jit
+    def count(out, size):
+        for outer in range(size):
+            for inner in tl.range(0, twice, num_stages=2):
+                tl.store(out + outer * twice + inner, outer.to(tl.int64) - inner.to(tl.int64))
+
+    out = torch.empty(3, 2, dtype=torch.int64)
+    count[(1,)](out, 3)
+    return out, torch.arange(3)[:, None] - torch.arange(2)
+
+
+@case
 def narrow_offsets():
     mark_far_rows(wide=False)
 

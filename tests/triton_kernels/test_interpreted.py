@@ -60,7 +60,7 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     """masked_lanes strided_view beyond_a_view table_of_pointers padded_descriptor assert_left_out
-    tuned_bfloat16 as_an_op wide_offsets""".split(),
+    tuned_bfloat16 as_an_op wide_offsets loops_in_a_closure""".split(),
 )
 def test_a_healthy_kernel_gives_what_torch_does(results, name):
     assert results[name] == "as torch"

@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ def repair(builder: Any) -> None:
     builder.get_bf16 = lambda value: _narrow(builder.get_fp32(value))
     builder.create_assume = lambda condition: None  # a hint, which no GPU tests
     replace_method(interpreter, "_patch_lang_tensor", _with_loop_bounds)
+    replace_method(interpreter, "_patch_lang_core", _with_kernel_range)
     replace_method(interpreter.ReduceOps, "apply", _reduce_without_bfloat16)
     replace_method(interpreter.ScanOps, "apply", _reduce_without_bfloat16)
     for name, member in list(vars(tl.tensor).items()):
@@ -42,6 +43,25 @@ def _with_loop_bounds(patch: Callable[..., Any], tensor: Any, *args: Any) -> Non
     """An older Triton reads a loop's bound in a way that NumPy 2.4 refuses."""
     patch(tensor, *args)
     tensor.__index__ = lambda value: int(value.handle.data.item())
+
+
+def _with_kernel_range(patch: Callable[..., Any], language: Any, *args: Any) -> None:
+    patch(language, *args)
+    language.range = kernel_range
+
+
+def kernel_range(
+    arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any
+) -> Iterator[Any]:
+    """Count in tensors that are as wide as the bounds. The interpreter counts in Python's ints."""
+    bounds = [0, arg1] if arg2 is None else [arg1, arg2]
+    bounds.append(1 if step is None else step)
+    is_wide = any(isinstance(each, tl.tensor) and each.dtype.int_bitwidth > 32 for each in bounds)
+    counted = range(*bounds)
+    is_wide |= max(abs(counted.start), abs(counted.stop)) >= 2**31
+    kind, held_as = (tl.int64, np.int64) if is_wide else (tl.int32, np.int32)
+    for value in counted:
+        yield tl.tensor(interpreter.TensorHandle(np.array([value], held_as), kind), kind)
 
 
 def _compare(create: Callable[..., Any], left: Any, right: Any) -> Any:

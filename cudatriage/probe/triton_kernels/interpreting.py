@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ _TYPE_NAMES = {
     "float8_e5m2fnuz": "float8e5b16",
 }
 _SCALAR_TYPES = ("uint64", "uint32", "int64", "float64")  # that an annotation can ask for
+_prepare_language = vars(interpreter)["_patch_lang"]  # for one function; it is slow
 
 
 class CheckedInterpreter:
@@ -36,12 +38,12 @@ class CheckedInterpreter:
 
     def __init__(self) -> None:
         self._builder, self._lock = interpreter.interpreter_builder, threading.RLock()
-        self._prepared: set[int] | None = None  # during a launch, the modules that it has entered
-        self._interpreted = functools.cache(interpreter.InterpretedFunction)
+        self._helpers: dict[Any, Any] | None = None  # during a launch, those that it has called
         interpreter_repairs.repair(self._builder)
         self._checks = AccessChecks(self._builder)
         triton: Any = importlib.import_module("triton")
-        replace_method(triton.JITFunction, "__call__", self._call_helper)
+        for kind in (triton.JITFunction, interpreter.InterpretedFunction):
+            replace_method(kind, "__call__", self._call_helper)
 
     def run(self, launch: KernelLaunch, filler: int | None = None) -> Outcome:
         """Run the launch on its own tensors. Raises whatever keeps the interpreter from that."""
@@ -52,7 +54,7 @@ class CheckedInterpreter:
                 debug=launch.asserts,
                 sanitize_overflow=launch.asserts_overflow,
             )
-            self._prepared, state.ours = set(), True
+            self._helpers, state.ours = {}, True
             try:
                 self._execute(launch)
                 outcome.ended = True
@@ -62,7 +64,7 @@ class CheckedInterpreter:
                 if outcome.first is None:  # after a fault, the kernel works on missing values
                     raise
             finally:
-                self._prepared, state.ours = None, was_ours
+                self._helpers, state.ours = None, was_ours
             return outcome
 
     def _execute(self, launch: KernelLaunch) -> None:
@@ -71,23 +73,37 @@ class CheckedInterpreter:
             name: _kernel_value(value, str(parameters[name].annotation))
             for name, value in launch.arguments.items()
         }
-        interpreter_repairs.replace_libdevice(launch.function.__globals__)
-        function = self._interpreted(launch.function).rewrite()
+        function = _runnable(launch.function)
         interpreter.GridExecutor(function, list(parameters), launch.grid)(**arguments)
 
     def _call_helper(
         self, refuse: Callable[..., Any], helper: Any, /, *args: Any, **options: Any
     ) -> Any:
         """Run a `@triton.jit` function that a kernel calls, such as `tl.sum`."""
-        if self._prepared is None:
+        if self._helpers is None:
             return refuse(helper, *args, **options)
-        function, names = self._interpreted(helper.fn), helper.fn.__globals__
-        has_language = any(value is tl or value is tl.core for value in names.values())
-        if id(names) in self._prepared or not has_language:
-            return function.rewrite()(*args, **options)
-        self._prepared.add(id(names))
-        interpreter_repairs.replace_libdevice(names)
-        return function(*args, **options)  # which first prepares its module's `tl`, slowly
+        if helper.fn not in self._helpers:
+            self._helpers[helper.fn] = _runnable(helper.fn)
+            if any(value is tl or value is tl.core for value in helper.fn.__globals__.values()):
+                _prepare_language(helper.fn)
+        return self._helpers[helper.fn](*args, **options)
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _runnable(function: Any) -> Any:
+    """The interpreter's form of a kernel, with globals of its own so that the job's stay whole."""
+    rewritten = _rewritten(function)
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    names = {"range": interpreter_repairs.kernel_range, **function.__globals__}
+    names.update((name, cell.cell_contents) for name, cell in cells)
+    interpreter_repairs.replace_libdevice(names)
+    copy = types.FunctionType(rewritten.__code__, names, None, rewritten.__defaults__)
+    copy.__annotations__, copy.__kwdefaults__ = rewritten.__annotations__, rewritten.__kwdefaults__
+    return copy
 
 
 @functools.cache

@@ -226,3 +226,17 @@ def test_a_scan_warns_of_a_fix_that_only_ended_the_crash(tmp_path, name):
     warnings = json.loads((tmp_path / "report.json").read_text())["warnings"]
     assert done.returncode == 0
     assert [words in each for each in warnings] == ([True] if words else []), warnings
+
+
+def test_a_host_error_that_the_job_exits_for_gets_its_census(tmp_path):
+    source = ROWS.format("i % 6") + textwrap.dedent("""
+        import sys
+        try:
+            for x, y in DataLoader(data, 8):
+                F.cross_entropy(torch.zeros(8, 4), y)
+        except Exception:
+            sys.exit(1)
+    """)
+    write_script(tmp_path, PRELUDE + source)
+    done = cudatriage("run", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert done.returncode == 1 and "all 80 samples read" in done.stderr

@@ -50,7 +50,6 @@ class Settings:
     first_trace: bool = True  # trace the likeliest steps in the first attempt
     # For a trial of a fix: the path of each edited copy, by the real path of its original.
     edited_files: dict[str, str] | None = dataclasses.field(default=None, hash=False)
-    edited_files: dict[str, str] | None = None
     weights_bytes: int = 0  # the host memory that copies of the weights may take, on this machine
     replay_of: str | None = None  # starts the paths of the saved steps
 

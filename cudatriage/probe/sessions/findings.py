@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +19,9 @@ from ..device_assert import stopped_op
 from ..explain.investigation import Investigation, investigate
 from ..explain.job_errors import JobErrors
 from ..explain.lookup import JobHistory
+from ..protocol.debug_log import tolerated
 from ..protocol.records import Finding, HostFinding
+from ..replacing import Function, NativeReplacement, replace_function
 from .policies import RaisePolicy, RecordPolicy
 from .session import JobProcess, Session
 from .step_keeper import StepKeeper
@@ -97,4 +101,14 @@ class FindingWriter:
         finding = work.finding()
         self._host_capsule = list(filter(None, (finding.pinpoint.capsule, finding.pinpoint.repro)))
         self._emit(HostFinding(**vars(finding)))
+        if not isinstance(sys.exit, NativeReplacement):
+            replace_function(sys, "exit", self._exit)
         return work
+
+    def _exit(self, exit: Function, status: Any = None) -> Any:
+        """A job that catches our error only to exit with a failure, as hydra does, died of it."""
+        error = sys.exc_info()[1]
+        if status not in (None, 0) and error is not None and stopped_op(error):
+            with tolerated("look at the error that the job exits for"):
+                self.explain(error)
+        return exit(status)

@@ -2,13 +2,15 @@
 
 A healthy job runs plain, under `watch`, under `run` and under anomaly mode. They take turns at
 a few steps each, so that a change in the machine's speed meets them all, and the median ratio
-counts. Each times its own steps: CPU time on the CPU, wall time on a GPU.
+counts. Each times its own steps: CPU time on the CPU, wall time on a GPU. On the CPU all share one
+core. A second plain job shows how much of a ratio is noise.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -20,8 +22,10 @@ import itertools, json, os, resource, sys, time
 import torch
 from torch import nn
 
-device, width, steps, anomaly = sys.argv[1], *map(int, sys.argv[2:])
+device, width, steps, compiled, anomaly = sys.argv[1], *map(int, sys.argv[2:])
 torch.set_num_threads(1)
+if device == "cpu" and hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 torch.manual_seed(1)
 if device == "cuda":  # or two plain runs would differ
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -43,9 +47,10 @@ class Tagger(nn.Module):
         return self.tags(self.encoder(self.words(words))).flatten(0, 1)
 
 
-words = torch.randint(VOCABULARY, (8 * steps * 200, width // 2))
+words = torch.randint(VOCABULARY, (8 * steps * 1000, width // 2))
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(words, words % 20), 8, True)
 model = Tagger().to(device)
+model = torch.compile(model) if compiled else model
 optimizer = torch.optim.Adam(model.parameters())
 batches = (batch for _ in itertools.count() for batch in loader)
 for _ in sys.stdin:
@@ -60,8 +65,8 @@ for _ in sys.stdin:
     seconds, peak = (clock() - start) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"seconds": seconds, "result": result, "peak": peak / 1024}), flush=True)
 """
-MODES = ("watch", "run")
-SIZES = {"small": (32, 25), "large": (256, 2)}  # the model's width, and the steps in a turn
+MODES = (["watch"], ["run", "--keep-compile"])
+SIZES = {"small": (32, 5), "large": (256, 1)}  # the model's width, and the steps in a turn
 
 
 def take_turns(commands: list[list[str]], turns: int, folder: str) -> list[list[dict]]:
@@ -69,8 +74,10 @@ def take_turns(commands: list[list[str]], turns: int, folder: str) -> list[list[
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     jobs = [subprocess.Popen(command, cwd=folder, text=True, **pipes) for command in commands]
     reports: list[list[dict]] = [[] for _ in jobs]
+    order = list(zip(jobs, reports, strict=True))
     for _ in range(turns + 1):
-        for job, its_reports in zip(jobs, reports, strict=True):
+        random.shuffle(order)  # or each would always find the caches as the same other left them
+        for job, its_reports in order:
             print(file=job.stdin, flush=True)
             its_reports.append(json.loads(job.stdout.readline()))
     for job in jobs:
@@ -89,25 +96,29 @@ def growth(turns: list[dict]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda", "sim"], default="cpu")
-    parser.add_argument("--turns", type=int, default=80)
+    parser.add_argument("--turns", type=int, default=300)
+    parser.add_argument("--compile", action="store_true", help="with Inductor")
     options = parser.parse_args()
     unchanged = True
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(JOB)
         for size, (width, steps) in SIZES.items():
             job = [sys.executable, "job.py", options.device, str(width), str(steps)]
+            job.append(str(int(options.compile)))
             tool = [sys.executable, "-m", "cudatriage"]
             commands = [
                 [*job, "0"],
-                *([*tool, mode, "--", *job, "0"] for mode in MODES),
+                [*job, "0"],
+                *([*tool, *mode, "--", *job, "0"] for mode in MODES),
                 [*job, "1"],
             ]
-            plain, watched, probed, anomaly = take_turns(commands, options.turns, folder)
+            plain, again, watched, probed, anomaly = take_turns(commands, options.turns, folder)
             same = plain[-1]["result"] == probed[-1]["result"] == watched[-1]["result"]
             unchanged &= same
             print(
                 f"{size} step, {median(turn['seconds'] for turn in plain) * 1e3:.1f} ms:",
-                f"watch {ratio(watched, plain):.2f}x, run {ratio(probed, plain):.2f}x,",
+                f"plain again {ratio(again, plain):.3f}x, watch {ratio(watched, plain):.3f}x,",
+                f"run {ratio(probed, plain):.3f}x,",
                 f"anomaly mode {ratio(anomaly, plain):.2f}x;",
                 f"result {'unchanged' if same else 'CHANGED'};",
                 f"peak memory over the last {options.turns // 2 * steps} steps",

@@ -28,10 +28,12 @@ from .history.constructions import constructions
 from .history.trace_window import TraceWindow
 from .hooks import events
 from .hooks.file_reads import hook_memmaps
+from .hooks.graphs import GraphCall, graph_starting, hook_graphs
 from .hooks.loaders import hook_loaders
 from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
 from .libraries.adapters import ask
+from .sessions.compiled_code import CompiledCode
 from .sessions.session import Session, Update
 from .thread_state import in_loader, state
 
@@ -42,6 +44,7 @@ class Installation:
     def __init__(self) -> None:
         self.history = JobHistory()
         self.window = TraceWindow(self.history, self.note)
+        self.compiled = CompiledCode(self.history, self.note)
         self.guards: list[Session] = []  # the open ones, innermost last
         self._session: Session | None = None  # the command's, which lasts as long as the process
         self._awaiting_backward: Optimizer | None = None
@@ -78,6 +81,7 @@ class Installation:
                 self.window.close()
                 self._enforcement, self.history, switch.is_on = None, JobHistory(), False
                 self.window = TraceWindow(self.history, self.note)
+                self.compiled = CompiledCode(self.history, self.note)
                 # A guard around each step would otherwise put the kernels back each time.
                 self._has_kernels = self._is_returning or not remove_kernels()
                 self._closed_at = time.monotonic()
@@ -137,6 +141,8 @@ class Installation:
                 ask(lambda each: each.install(on_batch))
                 ask(lambda each: each.add_rules(self))
                 hook_memmaps()
+                graph_starting.subscribe(self._graph_starting)
+                hook_graphs()
                 hook_steps()
                 hook_loaders()
 
@@ -149,6 +155,15 @@ class Installation:
                     checker = OpChecker(OpRules(op, check), self)
                     intercept(op, checker)
                     self._checkers[op] = checker
+
+    def _graph_starting(self, call: GraphCall) -> None:
+        if stop := self._observe(self._look_at_graph, call):
+            stop()
+
+    def _look_at_graph(self, call: GraphCall) -> Callable[[], None] | None:
+        on_device = any(isinstance(each, Tensor) and not each.is_cpu for each in call.args)
+        enforcement = self.enforcement_for(on_device=on_device)
+        return self.compiled.look_at(call, enforcement) if enforcement else None
 
     def _step_starting(self, start: events.StepStart) -> None:
         self._observe(self._before_step, start)

@@ -52,6 +52,7 @@ keys_after = _find("torch._C:_dispatch_keyset_full_after")
 keys_of = _find("torch._C:_dispatch_keys")
 resolve_key = _find("torch._ops:resolve_key")
 without_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 without_dispatch_modes = _find("torch._C:_DisableTorchDispatch")
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 without_torch_function = _find("torch._C:DisableTorchFunction")
@@ -78,6 +79,8 @@ Generator = _find("torch._C:Generator")  # the CPU fallback replaces torch.Gener
 # Compilers.
 _eval_frame = _find("torch._C:_dynamo.eval_frame")
 set_eval_frame = _find("torch._C:_dynamo.eval_frame.set_eval_frame")
+GRAPH_MAKER = "torch._dynamo.output_graph"
+HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
 NEED_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 jit_tracing_state = _find("torch._C:_get_tracing_state")
 jit_schemas = _find("torch._C:_jit_get_schemas_for_operator")
@@ -150,6 +153,22 @@ def has_compiled() -> bool:
         *getattr(frames, "cached_backends", {}).values(),
     )
     return any(map(callable, backends))
+
+
+def backend_name(graph_maker: Any) -> str | None:
+    return getattr(graph_maker.compiler_fn, "_compiler_name", None)
+
+
+def inductor_wraps(op: str, family: str) -> bool:
+    """Whether Inductor's kernel may count a negative index from the end, where torch's asserts."""
+    if family == "index-select":
+        return op != "embedding" or VERSION < (2, 13)
+    return op == "index_copy" or VERSION < (2, 6)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op is only a sequence of others."""
+    return bool(has_any_kernel(op.name()) and has_kernel(op.name(), "CompositeImplicitAutograd"))
 
 
 def default_overload_name(op: Any) -> str:

@@ -388,3 +388,47 @@ def test_the_cpu_attempt_finds_the_same_sample(triage):
         "run --device cpu", CLASSIFIER.replace("device", "'cuda'"), LOOP.replace("device", "'cuda'")
     )
     assert (report["attempts"][0]["kind"], report["pinpoint"]["sample"]) == ("cpu", 77)
+
+
+@pytest.mark.parametrize("options", ["", "--keep-weights"])
+def test_a_late_nan_is_dated_by_watch_and_traced_by_replay(triage, device, tmp_path, options):
+    source = """
+        rows = torch.tensor([[3.0, 0.0], [2.0, 1.0], [2.0, 2.0]])[torch.arange(240) % 2]
+        rows[0, 1], rows[2, 1], rows[161] = 2.0, 0.0, 2.0
+        net = nn.Linear(1, 1).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for x in DataLoader(rows, 4):
+            x = x.to(device, non_blocking=True)
+            out = net(x[:, :1] - x[:, 1:]).sigmoid()
+            loss = F.binary_cross_entropy(out, torch.ones_like(out))
+            loss = loss + (net.weight * (x[:, 0] - x[:, 1])).abs().sqrt().mean()  # origin
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+            loss.item()
+    """
+    report = triage(f"watch --run-dir watched {options}", source)
+    assert "device-side assert triggered" in report["output"]
+    assert report["pinpoint"]["bad_step"]["samples"] == [160, 161, 162, 163]
+    cudatriage("replay", "-o", "replay.json", "watched", cwd=tmp_path, env=variables(device))
+    found = json.loads((tmp_path / "replay.json").read_text())["pinpoint"]
+    assert (found["sample"], found["replay"]["verdict"]) == (161, "data")
+    assert is_at(found["origin"], "origin") and (not options or found["replay"]["is_exact"])
+
+
+@pytest.mark.parametrize("label", [9, 3], ids=["unusual", "ordinary"])
+def test_a_compiled_loss_is_explained(triage, label):
+    source = f"""
+        labels[77] = {label}
+        shifts = torch.tensor([1, 0, 0, 0]).repeat(30); shifts[77] = 1
+        @torch.compile(backend="inductor" if device == "cuda" else "eager")
+        def loss_of(x, y, shift):
+            y = y + shift  # origin
+            return F.cross_entropy(net(x), y)  # compiled
+        for batch in DataLoader(TensorDataset(*data.tensors, shifts), 4):
+            loss_of(*(each.to(device, non_blocking=True) for each in batch)).backward()
+            optimizer.step()
+        backend.synchronize()
+    """
+    report = triage("watch", CLASSIFIER, source)
+    found = report["pinpoint"]
+    assert (found["value"], found["sample"]) == (label + 1, 77)
+    assert is_at(found["site"], "compiled") and is_at(found["origin"], "origin")

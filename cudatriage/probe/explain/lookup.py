@@ -51,6 +51,12 @@ class JobHistory:
         """The log, unless it is a scan's, which keeps too little to follow an element."""
         return None if self.log is None or self.log.only_constants else self.log
 
+    def as_of(self, last_batch: int) -> JobHistory:
+        """The history as it was at that batch, less the weights, which are on the device."""
+        earlier = JobHistory(mapped_files=self.mapped_files)
+        earlier.batches.recent += (b for b in list(self.batches.recent) if b.serial <= last_batch)
+        return earlier
+
     def drop_log(self) -> None:
         """Let go of the op log, but for the constants that it shows."""
         log, self.log = self.log, None

@@ -38,17 +38,10 @@ def first_bad(slots: Iterable[Slot]) -> Slot | None:
     return None
 
 
-def _as_of(entry: Slot, history: JobHistory) -> JobHistory:
-    """The history as it was at the op, but without the losses, which are on the device."""
-    earlier = JobHistory(mapped_files=history.mapped_files)
-    earlier.batches.recent += (b for b in history.batches.recent if b.serial <= entry.last_batch)
-    return earlier
-
-
 def investigate_slot(
     entry: Slot, history: JobHistory, stack: LiveFrames, note: Callable[[str], None]
 ) -> Investigation:
-    history, summary = _as_of(entry, history), entry.summary
+    history, summary = history.as_of(entry.last_batch), entry.summary
     whole = _delivered(entry, summary, history) if summary else entry.need
     need = _one_element(entry, summary) if summary and not whole else whole or entry.need
     site = _site(entry, stack)

@@ -98,7 +98,7 @@ class RecentArguments:
             number = serial % SLOTS
             start, header = number * SLOT_BYTES, _HEADERS_AT + number * HEADER_BYTES
             self._memory[header] = 0  # first, since a dead device makes the copy raise
-            for at, mark in _marks(start, size):
+            for at, mark in marks(start, size):
                 self._memory[at : at + len(mark)] = mark
             slot = self._bytes[start : start + size].view(copied.dtype).view(copied.shape)
             slot.copy_(copied, non_blocking=True)
@@ -114,8 +114,8 @@ class RecentArguments:
         headers = (self._memory[at : at + HEADER_BYTES] for at in places)
         for serial, *about in sorted(pickle.loads(each[1:]) for each in headers if each[0]):
             number, size = serial % SLOTS, about[0][0]
-            marks = _marks(number * SLOT_BYTES, size)
-            if all(self._memory[at : at + len(mark)] != mark for at, mark in marks):
+            ends = marks(number * SLOT_BYTES, size)
+            if all(self._memory[at : at + len(mark)] != mark for at, mark in ends):
                 yield self._slot(number, *about)
 
     def _slot(self, number: int, *about: Any) -> Slot:
@@ -137,7 +137,7 @@ class RecentArguments:
         return Slot(need, shape, summary, is_total, site, *batch)
 
 
-def _marks(start: int, size: int) -> list[tuple[int, bytes]]:
+def marks(start: int, size: int) -> list[tuple[int, bytes]]:
     """Where a slot's marks go: at both ends, since a copy may be cut short."""
     last = [(start + size - len(_MARK), _MARK)] if size >= 2 * len(_MARK) else []
     return [(start, _MARK[:size]), *last]

@@ -8,7 +8,6 @@ import threading
 
 import torch
 
-from .. import torch_compat
 from ..checks.checker import Policy
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
@@ -31,7 +30,6 @@ _NEVER_ASSERT = ("ctc_loss", "multilabel_margin_loss")
 _FROM_A_KERNEL = re.compile(
     r"device-side assert|(?:CUDA|HIP|cuDNN) error|CUBLAS_|index out of bounds"
 )
-_COMPILED = "The job uses torch.compile, and the ops in compiled code were not checked."
 
 
 class WatchSession(Session):
@@ -100,17 +98,23 @@ class WatchSession(Session):
     def _exiting(self) -> None:
         """A launcher such as Hydra catches the error, and exits by itself."""
         fetcher.process.is_expendable = True
-        if self._copies is not None and not self._has_looked and is_dead(self._copies.devices):
+        used = installation.compiled.inputs.devices | (
+            self._copies.devices if self._copies else set()
+        )
+        if used and not self._has_looked and is_dead(used):
             self._look_back([])
 
     def _look_back(self, stack: LiveFrames) -> None:
         def look() -> None:
             copies, history = self._copies, self._history
-            if slot := copies and first_bad(copies.landed()):
-                work = investigate_slot(slot, history, stack, self.note)
+            slot = copies and first_bad(copies.landed())
+            # An op that compiled code hands back to torch has a copy too, but no line.
+            work = None if slot and slot.site.file else installation.compiled.look_back(stack)
+            work = work or (investigate_slot(slot, history, stack, self.note) if slot else None)
+            if work is not None:
                 self.findings.recording.write_in_stages(work)
             else:
-                why = _COMPILED if torch_compat.has_compiled() else NOT_IN_THE_COPIES
+                why = NOT_IN_THE_COPIES + installation.compiled.about_unchecked()
                 self.process.emit(
                     Caution(why + about_last_batches(history, installation.window.alarms))
                 )

@@ -431,4 +431,5 @@ def test_a_compiled_loss_is_explained(triage, label):
     report = triage("watch", CLASSIFIER, source)
     found = report["pinpoint"]
     assert (found["value"], found["sample"]) == (label + 1, 77)
-    assert is_at(found["site"], "compiled") and is_at(found["origin"], "origin")
+    assert is_at(found["site"], "compiled")
+    assert found["arrived_bad"] if label == 9 else is_at(found["origin"], "origin")

@@ -81,7 +81,7 @@ def test_an_index_that_is_made_from_floats_is_only_a_candidate(tmp_path):
     source = job("", device="sim", between="moved = (moved * 1.0).long()")
     source += "torch.sim.fail('a.py:1: f: Assertion `index out of bounds` failed.'); loss.item()"
     _, report = triage(tmp_path, source, env=SIMULATOR)
-    assert "embedding at train.py:17, which needs 0 to 9" in " ".join(report["warnings"])
+    assert "embedding at train.py:16, which needs 0 to 9" in " ".join(report["warnings"])
 
 
 def test_a_healthy_job_ends_alike_and_reuses_its_kernels(tmp_path):

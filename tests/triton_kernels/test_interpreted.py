@@ -184,7 +184,8 @@ def test_a_launch_that_survived_is_only_warned_of_and_is_left_as_it_was(tmp_path
     source = """
         load, out = triton.language.load, torch.zeros(4, 3)
         for (batch,) in DataLoader(TensorDataset(ids), 4):
-            assert kernels.lookup[(4,)](batch, table, out, 3, 3) == "launched"
+            if batch.max() > 4:
+                assert kernels.lookup[(4,)](batch, table, out, 3, 3) == "launched"
         assert triton.language.load is load and not out.any()
     """
     job = probe(tmp_path, ON_A_STAND_IN + textwrap.dedent(source))

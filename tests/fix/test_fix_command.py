@@ -240,3 +240,25 @@ def test_a_host_error_that_the_job_exits_for_gets_its_census(tmp_path):
     write_script(tmp_path, PRELUDE + source)
     done = cudatriage("run", "--", sys.executable, "train.py", cwd=tmp_path)
     assert done.returncode == 1 and "all 80 samples read" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_fix_holds_where_a_lightning_callback_needs_validation(tmp_path):
+    source = ROWS.format("i % 6") + textwrap.dedent("""
+        import lightning as L
+        class Model(L.LightningModule):
+            def __init__(self, kinds):
+                super().__init__()
+                self.save_hyperparameters()
+                self.head = nn.Linear(3, self.hparams.kinds)
+            def training_step(self, batch, _):
+                return F.cross_entropy(self.head(batch[0]), batch[1])
+            def validation_step(self, batch, _):
+                self.log("loss", self.training_step(batch, _))
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+        stop = L.pytorch.callbacks.EarlyStopping("loss")
+        trainer = L.Trainer(min_epochs=1, max_epochs=2, logger=False, callbacks=[stop])
+        trainer.fit(Model(kinds=4), DataLoader(data, 4), DataLoader(data, 8))
+    """)
+    assert "Model(kinds=6)" in fix(tmp_path, source)[1]["fix"]["patch"]

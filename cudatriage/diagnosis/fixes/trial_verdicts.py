@@ -124,12 +124,13 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
     now = _at_the_fault(before, trial)
     if not now:
         return None
-    census, limit = now[0].census, now[0].limit
+    largest = max(now, key=lambda each: each.census.read)
+    census, limit = largest.census, largest.limit
     is_labels = before.op != "embedding" and before.argument in ("target", "tensor")
     counts = {each.samples for each in census.values if 0 <= each.value < limit}
     what = "classes" if is_labels else "different values"
     text = f"{census.distinct:,} {what}" if census.distinct else f"Many {what}"
-    if is_labels and None not in counts and census.distinct == len(now[0].values):
+    if is_labels and None not in counts and census.distinct == len(largest.values):
         fewest, most = min(filter(None, counts)), max(filter(None, counts))
         text += (
             f", each with {most:,} samples"
@@ -137,6 +138,7 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
             else f", with {fewest:,} to {most:,} samples each"
         )
     text += f", from {census.min} to {census.max} for a limit of {limit:,}"
+    text += f", in {largest.loader.name}" if len(now) > 1 else ""
     if change.kind == "ignore-value":
         ignored = sum(each.elements for each in census.values if each.value == change.value)
         return f"{text}; {ignored:,} elements of {change.value} are left out of the loss."

@@ -23,11 +23,9 @@ class Lightning(Adapter):
 
     def later_loaders(self, job: JobObjects) -> list[tuple[str, Any]] | None:
         """Have validation come early, since callbacks need its metrics at a cut epoch's end."""
-        if self.loader_name(job) != "Lightning's training loader":
-            return None
         for trainer in filter(_is_trainer, job.instances("Trainer")):
-            trainer.val_check_batch = 1
-        return []
+            trainer.val_check_interval = trainer.val_check_batch = 1
+        return None
 
     def end_training(self, job: JobObjects) -> bool | None:
         for trainer in filter(_is_trainer, job.instances("Trainer")):

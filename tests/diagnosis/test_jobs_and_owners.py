@@ -76,6 +76,25 @@ def test_a_message_names_an_extension_but_not_torch(file, is_named):
     assert ("splat/csrc/tiles.cu" in cause.summary, bool(cause.evidence)) == (is_named, is_named)
 
 
+def test_a_windows_file_after_the_message_names_the_extension():
+    cause = first(r"CUDA error: an illegal memory access was encountered (at C:\q\gemm.cuh:12)")
+    assert cause.summary.endswith(r"of q\gemm.cuh.")
+
+
+@pytest.mark.parametrize(
+    ("message", "has_owner"),
+    [("invalid configuration argument", True), ("no kernel image is available", False)],
+)
+def test_a_bad_launch_has_an_owner_but_a_wrong_build_has_none(message, has_owner):
+    cause = first(crash(COMFY, FLASH, error=f"RuntimeError: CUDA error: {message}\n"))
+    assert ("--use-pytorch-cross-attention" in cause.fix) == has_owner
+
+
+def test_the_next_step_is_the_same_switch_as_the_first_fix():
+    step = triage(crash(SGLANG, "sglang/srt/speculative/worker.py verify")).next_step
+    assert step.text.startswith("Start SGLang without --speculative-algorithm")
+
+
 def test_a_server_is_known_by_its_prefix_and_hears_nothing_of_training():
     report = triage(prefixed("(EngineCore_DP0 pid=7) ", "busy\n" + ILLEGAL))
     assert "--enforce-eager" in report.next_step.text

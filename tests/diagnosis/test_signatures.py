@@ -41,6 +41,7 @@ def test_every_pattern_compiles_and_every_clue_is_used():
     used = {name for s in DATABASE.signatures for cause in s.causes for name in cause.clues}
     used |= {name for rule in DATABASE.rules for name in rule.clues + rule.needs}
     used |= {clue.id for clue in DATABASE.clues.values() if clue.rules_out}
+    used |= {name for rule in DATABASE.rules for name in re.findall(r"clue\('(.*?)'", rule.when)}
     assert used == set(DATABASE.clues)
     patterns = [p for s in DATABASE.signatures for p in (s.message, s.location, s.guilty)]
     for pattern in filter(None, patterns + [clue.pattern for clue in DATABASE.clues.values()]):

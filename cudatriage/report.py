@@ -183,6 +183,7 @@ class Audit:
     complete: bool = True  # False where the run stopped early, or a scan left something out
     loaders: tuple[AuditLoader, ...] = ()
     left_out: tuple[str, ...] = ()  # what a scan did not check of all that the job would use
+    real_weights: bool = True  # False where a scan made them up, and so ran no real step
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,12 @@ from cudatriage.runner.supervisor import BRIEF_GRACE, Limits
     metavar="S",
     help=f"End a job that has shown nothing new for S seconds. Default: {Settings.max_idle:g}.",
 )
+@click.option(
+    "--weights",
+    type=click.Choice(["auto", "real", "none"]),
+    default=Settings.weights,
+    help="Whether a model on the CPU has its weights. Default: none if it is large or slow.",
+)
 @run_dir_option
 @output_options
 @job_argument
@@ -39,6 +45,7 @@ def command(
     job: tuple[str, ...],
     max_batches: int | None,
     max_idle: float,
+    weights: str,
     run_dir: Path | None,
     output: Output,
     signature_dirs: tuple[Path, ...],
@@ -50,7 +57,9 @@ def command(
       cudatriage scan -o bad.csv -- python train.py
     """
     check_job(job, output)
-    settings = Settings("", mode="scan", max_batches=max_batches, max_idle=max_idle)
+    settings = Settings(
+        "", mode="scan", max_batches=max_batches, max_idle=max_idle, weights=weights
+    )
     database = signature_files.load(signature_dirs)
     request = Request(job, settings, Limits(grace=BRIEF_GRACE), database, run_dir=run_dir)
     return run_and_report(request, output)

@@ -54,6 +54,7 @@ class Process:
     scans: list[ScanIncrement] = field(default_factory=list)
     scan_findings: list[ScanFinding] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    dropped_weights: bool = False  # under `scan`
     resumed: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

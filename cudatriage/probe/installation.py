@@ -165,6 +165,9 @@ class Installation:
         enforcement = self.enforcement_for(on_device=on_device)
         return self.compiled.look_at(call, enforcement) if enforcement else None
 
+    def checker_of(self, op: Any) -> OpChecker | None:
+        return self._checkers.get(op)
+
     def _step_starting(self, start: events.StepStart) -> None:
         self._observe(self._before_step, start)
 

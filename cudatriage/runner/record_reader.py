@@ -128,11 +128,13 @@ def _apply(process: Process, record: records.Record) -> None:
             lists = {
                 records.Note: process.notes,
                 records.Caution: process.warnings,
+                records.NoWeights: process.warnings,
                 records.Change: process.changes,
                 records.Resumed: process.resumed,
                 records.LeftOut: process.left_out,
             }
             lists[type(record)].append(record.text)
+            process.dropped_weights |= isinstance(record, records.NoWeights)
             process.used_made_up_gpu |= isinstance(record, records.Change) and record.by_fallback
         case records.ScanIncrement():
             process.scans.append(record)

@@ -336,6 +336,18 @@ def test_draws_that_the_clock_cuts_off_are_left_out(tmp_path):
     assert status == 3 and "other random draws" in report["audit"]["left_out"][0]
 
 
+def test_the_checks_behind_a_cuda_extension_are_named(tmp_path):
+    source = """
+        table = nn.Embedding(3, 2)
+        for ids, y in DataLoader(TensorDataset(labels(40), labels(40, at30=5)), 4):
+            table(ids)
+            raise RuntimeError("input must be a CUDA tensor")
+    """
+    status, report = scanned(tmp_path, source)
+    told = "every check after train.py:25, which needs a GPU, so none of batch[1]"
+    assert (status, report["audit"]["left_out"][0]) == (3, told)
+
+
 def test_the_loaders_of_two_scripts_are_kept_apart(tmp_path):
     first = "import torch\nfor y in torch.utils.data.DataLoader([1] * 29 + [5], 2):\n"
     write_script(tmp_path, first + "    torch.nn.functional.one_hot(y, 3)", "first.py")

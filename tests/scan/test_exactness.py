@@ -114,3 +114,20 @@ def test_a_field_that_only_gives_a_length_is_not_taken_for_checked(tmp_path):
     loader = report["audit"]["loaders"][0]
     assert (loader["samples"], loader["unchecked_fields"]) == ([33], ["batch"])
     assert loader["checks"][0]["sizes_only"] and "the batch's size" in done.stderr + done.stdout
+
+
+PLACEHOLDERS = """
+    ids = torch.ones(40, 11).long()
+    ids[:, :2] = 4
+    ids[[17, 30], 5], ids[25, 0] = 4, 1  # a placeholder too many, and one too few
+    table, project = nn.Embedding(5, 8), nn.Linear(6, 8)  # 8 is also a batch's image patches
+    for text, image in DataLoader(TensorDataset(ids, torch.rand(40, 2, 6)), 4):
+        places, features = (text.cuda() == 4)[..., None].expand(-1, -1, 8), project(image)
+        if {is_strict} and places.sum() != features.numel(): raise ValueError("no match")
+        table(text).masked_scatter(places, features).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(("is_strict", "bad"), [(False, [17, 30]), (True, [17, 25, 30])])
+def test_placeholders_must_agree_with_the_image_as_far_as_the_job_says(tmp_path, is_strict, bad):
+    assert listed(scan(tmp_path, PLACEHOLDERS.format(is_strict=is_strict))[1]) == [bad]

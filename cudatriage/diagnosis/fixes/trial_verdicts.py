@@ -27,6 +27,8 @@ def judge_scan(change: ProposedChange, before: Pinpoint, trial: Report) -> Trial
         )
     # With no loader to cut short, a scan is the whole job.
     if not audit.loaders and not audit.left_out and attempt.processes_probed:
+        if not audit.real_weights:
+            return TrialVerdict("unproven", "The job then ran to its end, without its weights.")
         return TrialVerdict("held", "The whole job then ran to its end, with every op checked.")
     if audit.left_out or not has_checked(audit):
         left_out = audit.left_out[0] if audit.left_out else "data that no loader delivers"
@@ -38,7 +40,7 @@ def judge_scan(change: ProposedChange, before: Pinpoint, trial: Report) -> Trial
     checks = (check for loader in audit.loaders for check in loader.checks)
     is_covered = any(check.exact and _is_at(check.op, check.site, before) for check in checks)
     why = f"A scan of all {samples:,} samples was then clean."
-    return TrialVerdict("held" if is_covered else "unproven", why)
+    return TrialVerdict("held" if is_covered and audit.real_weights else "unproven", why)
 
 
 def judge_run(change: ProposedChange, before: Pinpoint, trial: Report, why: str) -> TrialVerdict:

@@ -56,7 +56,10 @@ def with_scan(
     increments = map(itertools.chain.from_iterable, parts.values())
     left_out = unique(_left_out(attempt, word, parts.values()))
     audit = audit_of(list(loaders.values()), [groups[key] for key in keys], increments)
-    audit = dataclasses.replace(audit, complete=not left_out, left_out=left_out)
+    is_real = not any(process.dropped_weights for process in attempt.processes)
+    audit = dataclasses.replace(
+        audit, complete=not left_out, left_out=left_out, real_weights=is_real
+    )
     next_step = _next_step(audit, reports, rerun_with, own_resume_option)
     also = [f"The scan left out {text}." for text in left_out]
     is_in_verdict = has_checked(audit) and not (reports or audit.groups)

@@ -28,8 +28,9 @@ def install(note_change: Callable[[str], None], is_old_torch: bool = False) -> N
     if is_old_torch:
         fake_device_storages.on_first_use.append(lambda: patching.note(_NO_AMP))
         return
-    from . import amp, device_attributes  # which need Python 3.9 and torch 2.1
+    from . import amp, attention, device_attributes  # which need Python 3.9 and torch 2.1
 
     amp.install()
+    attention.install()
     runtime.pass_for_a_cuda_build()
     fake_device_storages.on_first_use.append(device_attributes.install)

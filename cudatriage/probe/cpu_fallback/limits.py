@@ -21,6 +21,7 @@ _CUDA_ONLY = (
     r"|only (\w+ ){0,3}(on |with |for )?(CUDA|GPU)|But your machine only has|CPU only execution"
     r"|(needs|requires) an? (\w+[ -]){0,3}(GPU|CUDA|accelerator)"
     r"|from the 'CPU' backend|active drivers|cannot be accessed from Triton"
+    r"|(No module named|from) '(flash_attn|xformers|apex|mamba_ssm|causal_conv1d|\w+_cuda)\b"
 )
 _ABOUT_DEVICES = r"assert .*(torch\.cuda\.|is_cuda|\.device(\.\w+)? *(==|!=|is |in ))"
 _REASONS = (

@@ -43,8 +43,8 @@ def _storage(tensor: torch.Tensor) -> Any:
         return None
 
 
-class FakeDeviceStorages:
-    """The storages that stand for device memory."""
+class StorageSet:
+    """Some storages, each for as long as it lives. A tensor is in the set if its storage is."""
 
     def __init__(self) -> None:
         # A weak reference frees the data, yet keeps its address from going to another storage.
@@ -52,7 +52,6 @@ class FakeDeviceStorages:
         self._sweep_at = _FIRST_SWEEP
         self._sweeping = threading.Lock()
         self.in_use = False
-        self.on_first_use: list[Callable[[], None]] = []
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         if not self.in_use:
@@ -61,12 +60,7 @@ class FakeDeviceStorages:
         return storage is not None and torch_compat.storage_id(storage) in self._by_address
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self.in_use:
-            self.in_use = True
-            note(_MOVED)
-            for callback in self.on_first_use:
-                callback()
-        storage = _storage(tensor)
+        self.in_use, storage = True, _storage(tensor)
         if storage is not None:
             self._by_address[torch_compat.storage_id(storage)] = StorageWeakRef(storage)
             if len(self._by_address) > self._sweep_at:
@@ -83,6 +77,22 @@ class FakeDeviceStorages:
             self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._by_address))
         finally:
             self._sweeping.release()
+
+
+class FakeDeviceStorages(StorageSet):
+    """The storages that stand for device memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_first_use: list[Callable[[], None]] = []
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self.in_use:
+            self.in_use = True
+            note(_MOVED)
+            for callback in self.on_first_use:
+                callback()
+        return super().add(tensor)
 
 
 fake_device_storages = FakeDeviceStorages()

@@ -98,6 +98,10 @@ class Caution(Note):
     """A limit on the answer, which the user must see."""
 
 
+class NoWeights(Caution):
+    """From here on, a scan's model has made-up weights."""
+
+
 class LeftOut(Note):
     """Something that a scan did not check, and that belongs to no one loader."""
 
@@ -315,6 +319,7 @@ RECORD_TYPES: dict[str, type[Record]] = {
     "note": Note,
     "warning": Caution,
     "resumed": Resumed,
+    "no-weights": NoWeights,
     "left-out": LeftOut,
     "change": Change,
     "exception": Uncaught,

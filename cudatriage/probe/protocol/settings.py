@@ -46,6 +46,7 @@ class Settings:
     mode: str = "run"  # or "scan", "watch" or "replay"
     max_batches: int | None = None  # of each loader, under `scan`
     max_idle: float = 60.0  # seconds for which `scan` lets a job show nothing new
+    weights: str = "auto"  # or "real" or "none", under `scan`
     resume: bool = False
     first_trace: bool = True  # trace the likeliest steps in the first attempt
     # For a trial of a fix: the path of each edited copy, by the real path of its original.

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from ..checks.checker import broken
 from ..checks.requirement import Requirement
 from ..data.contents import snapshot
-from ..data.fetcher import fetch, fetch_all
+from ..data.fetcher import CannotFetch, fetch, fetch_all
 from ..data.sample_reads import source_to_list
 from ..history.field_ranges import MARKERS, ValueCounts, field_kind, is_integer, notable_values
 from ..libraries.adapters import ask
@@ -42,6 +42,7 @@ class Example(NamedTuple):
     indices: list[Any]
     fields: Fields
     samples: list[Any] | None  # only a stream's, or a graph, which cannot be fetched again
+    culprit: int | None = None  # its place, where it needs the whole batch to give the job's sum
 
 
 @dataclass
@@ -82,6 +83,8 @@ class BatchChecker:
     def load_and_check(self, indices: list[int]) -> BatchVerdict:
         try:
             samples = fetch_all(self.dataset, indices)
+        except CannotFetch:
+            raise
         except Exception:
             return self._load_one_by_one(indices)
         return self.check(samples, indices)
@@ -91,6 +94,8 @@ class BatchChecker:
         for index in indices:
             try:
                 loaded[index] = fetch(self.dataset, index)
+            except CannotFetch:
+                raise
             except Exception as error:
                 errors.append(self._sourced(BadSample(_number(index), error=described(error))))
         verdict = self.check(list(loaded.values()), list(loaded)) if loaded else BatchVerdict(0)
@@ -100,6 +105,8 @@ class BatchChecker:
         verdict = BatchVerdict(len(indices))
         try:
             fields, needs = self.requirements(samples)
+        except CannotFetch:
+            raise
         except Exception as error:
             return self._uncollated(samples, indices, error)
         for path, tensor in fields.items():
@@ -154,11 +161,16 @@ class BatchChecker:
     ) -> None:
         """Try each sample alone. What none of them shows is the collate function's doing."""
         unexplained = dict(failed)
-        for index, sample in zip(indices, samples):
+        for at, (index, sample) in enumerate(zip(indices, samples)):
             for position, need in self._failures_alone(sample):
                 if position in failed or not is_whole:
                     unexplained.pop(position, None)
-                    self._add(verdict, _row(index, position, need), [index], [sample])
+                    row = _row(index, position, need)
+                    self._add(verdict, row, [index], [sample])
+                    is_sum = need.total is not None and position in failed
+                    if is_sum and self.found[kind_of(row)] == 1:
+                        whole = self._example(position, indices, samples)
+                        verdict.examples[kind_of(row)] = whole._replace(culprit=at)
         for position, need in unexplained.items():
             self._add(verdict, _row(None, position, need), indices, samples)
 
@@ -225,7 +237,7 @@ def described(error: BaseException) -> str:
 
 
 def _row(index: int | None, position: int, need: Requirement) -> BadSample:
-    value = number(need.tensor[first_true(need.bad)].item())
+    value = number((need.tensor[first_true(need.bad)] if need.total is None else need.total).item())
     return BadSample(_number(index), position, value, int(need.bad.sum()))
 
 

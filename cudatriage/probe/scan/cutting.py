@@ -67,7 +67,13 @@ class Cutter:
 
         None where that cannot be replayed, or where the batch has no part in it.
         """
-        if not is_replayable(ref, op, need) or not self.sources(ref).fields:
+        if not is_replayable(ref, op, need):
+            return None
+        return self.cut_any(ref, need, operand)
+
+    def cut_any(self, ref: Ref, need: Requirement, operand: Ref | None = None) -> Argument | None:
+        """The same, for a caller that knows how to apply the requirement."""
+        if ref.lineage.is_opaque or not self.sources(ref).fields:
             return None
         sizes = self._limit(need.limit, operand) if need.limit and operand else []
         refs = [ref, *(size.ref for size in sizes)]

@@ -113,7 +113,8 @@ class DataPass:
                 self.needs_this_process = not self._loads_in_a_copy(loaded)
                 self._over_dataset(self.draws, most_batches)
         except fetcher.CannotFetch as error:
-            reason = str(error).replace("{", "{{").replace("}", "}}")
+            reason = str(error).strip().rpartition("CannotFetch: ")[2]  # a worker adds its stack
+            reason = reason.replace("{", "{{").replace("}", "}}")
             self.left_out.append(f"all of {{}} after {self.checked:,} samples, as {reason}")
         if self._skipped:
             self.left_out.append(f"some checks on {self._skipped:,} samples of {{}}")
@@ -216,6 +217,8 @@ class DataPass:
             for verdict in reading.over_stream(self._loader, self.checker):
                 verdict.bad = [self._with_line(row, verdict) for row in verdict.bad]
                 yield verdict
+        except fetcher.CannotFetch:
+            raise
         except Exception as error:  # a generator that has raised is over
             yield BatchVerdict(0, [BadSample(None, error=described(error))], is_last=True)
 

@@ -57,7 +57,8 @@ def investigate_example(
     )
     work = Investigation(op, need, site, history, note)
     work.run()
-    indices = set(as_numbers(example.indices) or ())
+    blamed = example.indices if example.culprit is None else [example.indices[example.culprit]]
+    indices = set(as_numbers(blamed) or ())
     if len(indices) == 1:
         work.set_sample(indices.pop())
     return work.find_source()

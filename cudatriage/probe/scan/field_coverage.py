@@ -48,7 +48,8 @@ class Coverage:
         for check in learned.checks:
             read = set(map(field_kind, check.reads))
             self._read |= read
-            for path in read if check.need.low is not None else ():
+            is_range = check.need.low is not None and check.need.total is None
+            for path in read if is_range else ():
                 self._ranges.setdefault(path, set()).add(_Range.of(check.need))
         for check in learned.left_out:
             for path in check.carried or (check.fields if check.is_replayable else ()):
@@ -92,6 +93,9 @@ def field_check(check: MetCheck, recordings: list[Recording], exact: bool) -> Fi
     fields = tuple(sorted({field_name(field_kind(path)) for path in read or check.fields}))
     limits = {each.need.limit for r in recordings for each in r.checks if each.key == check.key}
     needs = "values that fit its batch" if len(limits) > 1 else check.need.needs
+    if check.argument and (supply := check.argument.supply):
+        amount = "no fewer" if supply.is_least else "no more"
+        needs = f"{amount} places than {field_name(supply.path)} has values for"
     limit, site = None if len(limits) > 1 else check.need.limit, check.site.user_frame
     return FieldCheck(fields, check.op, site, needs, exact, exact and not read, limit)
 

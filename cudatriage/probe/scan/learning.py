@@ -58,9 +58,9 @@ def learn(recordings: list[Recording]) -> Learned:
     }
     # Every layer of a model may check the same tensor against the same limit.
     distinct = {
-        (each.value, each.needs, check.need.low, check.need.high, check.need.ignored): check
+        (each.value, each.needs, each.supply, need.low, need.high, need.ignored): check
         for check in reversed(checks)
-        if (each := check.argument)
+        if (each := check.argument) and (need := check.need)
     }
     signatures = {check.signature for check in met}
     once = list(distinct.values())[::-1]
@@ -100,6 +100,8 @@ def _reproduced(checks: list[MetCheck], level: int, recordings: list[Recording])
 
 def _alike(replayed: Requirement, real: Requirement) -> bool:
     if (replayed.tensor.shape, replayed.limit) != (real.tensor.shape, real.limit):
+        return False
+    if real.total is not None and replayed.high != real.high:
         return False
     tolerance = 1e-2 if real.tensor.is_floating_point() else 0  # a GPU rounds differently
     close = replayed.tensor.double().isclose(real.tensor.double(), tolerance, tolerance, True)

@@ -33,6 +33,7 @@ from .draws import Draws
 from .example import censuses, investigate_example
 from .field_coverage import Coverage, field_check, unusual_values
 from .learning import Learned, learn
+from .no_weights import USE_REAL
 from .progress import ProgressBar
 from .reading import checker_for
 from .recipe import Fields
@@ -64,6 +65,7 @@ class LoaderScan:
         self.coverage = Coverage()
         self.was_cut = False
         self.is_listed = True  # False where the job may never draw any of it
+        self.is_made_up = False  # its data may come from a model that has no weights
         self.has_failing_batch = False  # one raised as it was loaded, and the job was spared it
         self.loaded: list[Any] = []  # the keys of a batch that did not
         self.first_fields: Fields | None = None
@@ -152,6 +154,9 @@ class LoaderScan:
         learned, loader = learn(self.shown), self.loader
         self.learned.append(learned)
         self.coverage.add(learned, self.shown)
+        if self.is_made_up:
+            self.leave_out(f"{{}}, whose data may come from the model's output {USE_REAL}")
+            return self.report()
         if loader is None or len(self.learned) > MOST_PASSES:
             del self.learned[MOST_PASSES:-1]
             if self.was_cut:

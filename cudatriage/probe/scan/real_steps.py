@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..context.stack import job_stack
@@ -19,7 +21,9 @@ from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..sessions.policies import ReplacePolicy
-from ..tensors import first_true, number
+from ..tensors import first_true, number, whole_storage
+from .hollow import made_up_values
+from .no_weights import Weights
 from .recordings import BatchFollower, Recording
 
 MOST_FINDINGS = 6
@@ -29,12 +33,33 @@ class RealStepPolicy(ReplacePolicy):
     def __init__(
         self,
         follower: BatchFollower,
+        weights: Weights,
         history: JobHistory,
         emit: Callable[[Record], None],
         note: Callable[[str], None],
     ) -> None:
         self._follower, self._history, self._emit, self._note = follower, history, emit, note
+        self._weights = weights
         self._places: set[Any] = set()
+
+    def handle(self, violation: Violation) -> Tensor:
+        need = violation.requirement
+        if self._is_made_up(violation):
+            return made_up_values.add(need.tensor.masked_fill(need.bad, need.stand_in or 0))
+        is_mask = violation.call.name.startswith("masked_scatter")
+        if is_mask and self._follower.was_computed(need.tensor):
+            self.note_violation(violation)
+            # A mask with no places always fits. It is changed in place, as backward has saved it.
+            whole_storage(need.tensor).data.zero_()
+            return need.tensor
+        return super().handle(violation)
+
+    def _is_made_up(self, violation: Violation) -> bool:
+        if not self._weights.are_dropped:
+            return False
+        batch = self._follower.lineage(violation.requirement.tensor).batch or self._follower.latest
+        is_void = self._weights.voids(violation.call, violation.requirement, job_stack())
+        return is_void or bool(batch and batch.owner.is_made_up)
 
     def investigates(self, requirement: Requirement) -> bool:
         return len(self._places) < MOST_FINDINGS

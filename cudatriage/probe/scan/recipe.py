@@ -20,6 +20,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Union
 
 import torch
@@ -85,6 +86,30 @@ class Step:
     site: OpSite
 
 
+@dataclass(frozen=True)
+class Supply:
+    """The values that `masked_scatter` has for a mask's places, as a multiple of a field's size.
+
+    They come from the weights, but an image always gives the same number of features. That is a
+    guess too, and `learning.py` tests it.
+    """
+
+    path: Path
+    values_for_an_element: Fraction
+    places_for_an_element: int  # of the mask, which may be broadcast
+    # The mask repeats along its last dimension. That is the model's width, so it is not replayed:
+    # it may equal a size of the batch by chance.
+    is_repeated: bool
+    is_least: bool = False  # torch lets values go unused, but a library's own check may not
+
+    def applied_to(self, mask: Tensor, fields: Fields) -> Requirement:
+        values = int(fields[self.path].numel() * self.values_for_an_element)
+        places = (mask[..., 0] if self.is_repeated else mask).sum() * self.places_for_an_element
+        bad = places < values if self.is_least else places > values
+        needs = f"at {'least' if self.is_least else 'most'} {values}, the number of values to place"
+        return Requirement("mask", mask, bad, needs, "size-mismatch", 0, values, total=places)
+
+
 @dataclass(frozen=True, eq=False)
 class Argument:
     """How one checked argument is made, and what its op needs of it."""
@@ -97,6 +122,7 @@ class Argument:
     rule: Requirement | None = None  # a range, on an empty tensor; None for "finite values"
     limit: Size | None = None  # where the limit follows the batch, as a graph's node count does
     allows_a_mask: bool = False  # so -inf counts as finite
+    supply: Supply | None = None  # in place of a `rule`, where two fields must agree
 
     def applied_to(self, tensor: Tensor, limit: int | None) -> Requirement:
         rule = self.rule
@@ -168,6 +194,8 @@ class _Replay:
         tensor = self._value(argument.value)
         if self._writes and not self._run_op:
             tensor = tensor.clone()
+        if argument.supply:
+            return argument.supply.applied_to(tensor, self._fields)
         return argument.applied_to(tensor, self._value(argument.limit))
 
     def _value(self, value: Any) -> Any:

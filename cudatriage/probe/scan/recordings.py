@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import torch_compat
@@ -19,7 +23,7 @@ from ..context.stack import LiveFrames, job_stack
 from ..explain.matching import batches_held
 from ..history.batches import Batch, Field
 from ..history.field_ranges import field_kind
-from ..history.op_log import OPAQUE, Lineage, Ref
+from ..history.op_log import OPAQUE, Lineage, Ref, Version
 from ..history.op_sites import site_here
 from ..history.op_traits import traits
 from ..history.trace_window import TraceWindow
@@ -29,7 +33,8 @@ from ..hooks.every_op import EverySliceMode
 from ..tensors import Path, is_dense, leaves, on_host, tensors_in
 from ..torch_compat import Op
 from .cutting import Cutter, is_replayable
-from .recipe import Argument, Fields, finite
+from .hollow import made_up_values
+from .recipe import Argument, Fields, Supply, finite
 
 MOST_CHECKS = 2000  # in one step
 MOST_IN_USE = 64  # batches; Trainer reads a whole accumulation window ahead
@@ -50,7 +55,7 @@ class MetCheck:
     fields: frozenset[Path]  # those that have any part in it
     carried: frozenset[Path]  # those whose own values it holds
     is_replayable: bool  # in principle, even if no recipe could be cut for it
-    is_soft: bool  # a NaN here may be masked further on
+    is_soft: bool  # the job may pass all the same, as where a NaN is masked further on
     is_from_python: bool  # no logged op leads to it from a batch or from weights
 
     @property
@@ -84,6 +89,7 @@ class Recording(Batch):
         self.reached: set[Any] = set()  # the places of the checks that it met
         self.is_kept = trial is None  # its copies and checks are there to learn from
         self.is_used = False  # it has reached the weights or a check
+        self.searched_for: weakref.WeakSet[Version] = weakref.WeakSet()  # on the job's stack
         self.is_done_with = False  # the job's own loop has gone past it
         self.handles_nan = self.failed = False
 
@@ -105,6 +111,7 @@ class BatchFollower:
         self._window, self._read_site = window, read_site
         self._on_failure, self._on_capture = on_failure, on_capture
         self._tracer: Tracer | None = None  # until the first batch
+        self.is_steered: Callable[[LiveFrames], bool] = lambda stack: False  # by a made-up value
         self.latest: Recording | None = None  # of a pass that is still going on
 
     def follow(self, data: Any, owner: Any, trial: Any = None) -> Recording:
@@ -127,6 +134,11 @@ class BatchFollower:
             return Lineage() if is_dense(tensor) else OPAQUE
         return self._tracer.ref(tensor, with_bytes=False).lineage
 
+    def was_computed(self, tensor: Tensor) -> bool:
+        """Whether an op made this tensor from a batch, so that no dataset or model holds it."""
+        ref = self._ref_of(tensor)
+        return bool(ref and ref.version.writer and ref.lineage.batch)
+
     def batch_in_use(self, stack: LiveFrames, *, or_latest: bool = False) -> Recording | None:
         """The one batch that a frame holds, or with `or_latest`, the latest of several."""
         held: list[set[Any]] = []
@@ -138,7 +150,8 @@ class BatchFollower:
 
     def _before_op(self, op: Op, given: dict[str, Any]) -> None:
         try:
-            if torch_compat.backward_pass_id() == -1:
+            is_update = traits(op).per_tensor and traits(op).written  # an optimizer's
+            if torch_compat.backward_pass_id() == -1 and not is_update:
                 self._look_at(traits(op).name, list(tensors_in((), given)))
         except Exception as error:
             self._on_failure(error)
@@ -162,7 +175,8 @@ class BatchFollower:
                 has_floats = any(each is not None and each.is_floating_point() for each in sources)
                 is_soft = not _SPREADS_A_NAN.fullmatch(op)
                 matters = not is_soft or _PASSES_A_NAN_ON.fullmatch(op)
-                if has_floats and tensor.is_floating_point() and matters:
+                is_input = has_floats and tensor.is_floating_point() and matters
+                if is_input and tensor not in made_up_values and not self.is_steered(job_stack()):
                     self.add_check(op, finite(tensor, is_soft), tensor, is_soft)
 
     def _note_use_of_sizes(self, tensor: Tensor) -> None:
@@ -170,11 +184,39 @@ class BatchFollower:
         assert self._tracer is not None
         ref = self._tracer.ref(tensor, with_bytes=False)
         if ref.version.writer and self.latest and not self.latest.is_used:
+            if ref.version in self.latest.searched_for:  # as each layer gets the same positions
+                return
+            self.latest.searched_for.add(ref.version)
             batch = self.batch_in_use(job_stack(), or_latest=True)
             if batch and not batch.is_used:
                 batch.is_used = bool(batch.cutter.sources(ref).fields)
 
-    def add_check(self, op: str, need: Requirement, operand: Any, is_soft: bool = False) -> None:
+    def add_agreement(self, need: Requirement, operand: Tensor, source: Tensor) -> None:
+        """Add the check of `masked_scatter`, which compares a mask with a `source` of values."""
+        batch, fields = self.lineage(source)[:2]
+        copies = batch.copies if batch else {}
+        sizes = {p: copies[p].numel() for p in fields if p in copies and copies[p].numel()}
+        if not sizes:
+            return self.add_check("masked_scatter", need, operand)
+        path = max(sizes, key=lambda each: (copies[each].is_floating_point(), sizes[each]))
+        mask, ratio = need.tensor, Fraction(source.numel(), sizes[path])
+        is_repeated = mask.dim() > 1 and bool((mask == mask[..., :1]).all())
+        places = math.prod(torch.broadcast_shapes(operand.shape, mask.shape))
+        counted = mask[..., 0] if is_repeated else mask
+        most = Supply(path, ratio, places // counted.numel(), is_repeated)
+        for supply in (most, dataclasses.replace(most, is_least=True)):
+            own = supply.applied_to(mask, copies)
+            if not (supply.is_least and own.bad):
+                self.add_check("masked_scatter", own, operand, supply.is_least, supply)
+
+    def add_check(
+        self,
+        op: str,
+        need: Requirement,
+        operand: Any,
+        is_soft: bool = False,
+        supply: Supply | None = None,
+    ) -> None:
         """Add a check to the batch in use. `operand` is the op's first argument."""
         if self._tracer is None or not is_dense(need.tensor):
             return
@@ -197,6 +239,8 @@ class BatchFollower:
         if key not in batch.owner.sites:
             batch.owner.sites[key] = self._read_site(stack, need, operand, True)
         argument = batch.cutter.cut(ref, op, need, self._ref_of(operand)) if in_use else None
+        if supply and in_use and (mask := batch.cutter.cut_any(ref, need)):
+            argument = dataclasses.replace(mask, supply=supply)
         check = MetCheck(
             key=key,
             op=op,

@@ -54,6 +54,8 @@ class Trials:
             for kind, alike in itertools.islice(self._kinds.items(), MOST_TRIALS)
             for index in self._spread(alike.values())
         ]
+        # Those that may well pass go first, since a failure can end the job.
+        self._all.sort(key=lambda each: not (each.kind and checks[each.kind[0]].is_soft))
 
     def _spread(self, rows: Iterable[BadSample]) -> list[int]:
         """Some of each value, with the two furthest apart first."""

@@ -21,13 +21,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
-from .. import torch_compat
+from .. import cpu_fallback, torch_compat
 from ..checks.checker import Policy, call_checked, is_capturing
 from ..checks.op_rules import BACKWARD_CHECKS
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
 from ..context.job_objects import JobObjects
-from ..context.stack import LiveFrames, failed_stack, is_user, job_stack
+from ..context.stack import LiveFrames, describe, failed_stack, is_user, job_stack
 from ..data import fetcher
 from ..data.datasets import loader_name, size_of
 from ..explain.call_site import read_call_site
@@ -44,6 +44,7 @@ from ..scan.batch_check import described
 from ..scan.draws import Draws, draws_of
 from ..scan.late_code import LateCode, loop_frame
 from ..scan.loader_scan import RECORDINGS, LoaderScan
+from ..scan.no_weights import USE_REAL, Weights
 from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, TokenUse
@@ -83,7 +84,9 @@ class ScanSession(Session):
         self._follower = BatchFollower(
             installation.window, self._read_site, self._failed, on_capture
         )
-        self._policy = RealStepPolicy(self._follower, self._history, emit, self.note)
+        self._weights = Weights(emit, installation.checker_of, self._known_datasets)
+        self._follower.is_steered = self._weights.steers
+        self._policy = RealStepPolicy(self._follower, self._weights, self._history, emit, self.note)
         self._token_files = TokenFiles(emit, self.note)
         self._numbers = itertools.count()
         self._scans: list[LoaderScan] = []
@@ -105,6 +108,15 @@ class ScanSession(Session):
         call_checked.subscribe(self._checked)
         loaders.steer_loaders(self)
         atexit.register(self._scan_what_is_left)
+        settings = self.process.settings
+        # The trial of a fix must show a real step to pass, and its job has run here before.
+        may_drop = settings.weights != "real" and settings.edited_files is None
+        if may_drop and self.process.host_is_device:
+            self._weights.watch(settings.weights)
+
+    def _known_datasets(self) -> list[Any]:
+        built = (loader.dataset for loader in self._built)
+        return [*built, *(scan.parts.dataset for scan in self._scans)]
 
     def explain(self, error: BaseException) -> None:
         """Scan what is left, now that an error has ended the job."""
@@ -114,11 +126,23 @@ class ScanSession(Session):
         trial = recording.trial if recording else None
         if recording is not None:
             recording.failed = True
-        if recording and trial and trial.unusual:
+        if recording and trial and trial.unusual and self._weights.may_explain(stack):
+            recording.owner.leave_out(f"sample {trial.index} of {{}}, whose step raised {USE_REAL}")
+        elif recording and trial and trial.unusual:
             recording.owner.add_rows([BadSample(trial.index, error=described(error))])
         self._scan_what_is_left(JobObjects.of(stack, []))
+        if self.process.host_is_device and cpu_fallback.explain(error):
+            self._leave_out_past(stack)
         if trial:  # the error is our doing, and no fault in the scan
             self.process.emit(Halt("scanned"))
+
+    def _leave_out_past(self, stack: LiveFrames) -> None:
+        """Say where code that needs a GPU stopped the job, and which fields had met no check."""
+        frame = describe(next(filter(is_user, stack), stack[0]))
+        text = f"every check after {os.path.basename(frame.file)}:{frame.line}, which needs a GPU"
+        fields = [name for scan in self._scans for name in scan.coverage.unchecked_fields]
+        unchecked = f", so none of {', '.join(dict.fromkeys(fields))}" if fields else ""
+        self.process.emit(LeftOut(text + unchecked))
 
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         return None if may_be_handled(call, stack, self.process) else self._policy
@@ -156,6 +180,7 @@ class ScanSession(Session):
         )
         job = JobObjects.of(job_stack(), [])
         scan.states.add(digest)
+        scan.is_made_up = self._weights.may_have_made(loader.dataset)
         scan.status.name = name = loader_name(loader.dataset, job, loader)
         earlier = sum(each.loader is loader for each in alike)
         scan.status.name = f"{name or 'a loader'}, filling {earlier + 1}" if earlier else name
@@ -179,6 +204,7 @@ class ScanSession(Session):
         if this is None:
             return loaders.load(batches)
         scan = this.scan
+        self._weights.step_ends()
         for recording in this.recordings if is_user(caller) and not _calls_next(caller) else ():
             recording.is_done_with = not caller.f_code.co_flags & inspect.CO_GENERATOR
         self._catch_up()
@@ -208,6 +234,7 @@ class ScanSession(Session):
         this.given += 1
         with self._working(is_pass=False):
             self._follow(this, data, None)
+        self._weights.step_begins()
         return data
 
     def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:
@@ -297,9 +324,13 @@ class ScanSession(Session):
 
     def _checked(self, checked: tuple[Call, list[Requirement]]) -> None:
         call, needs = checked
-        self._late_code.note_reached(job_stack())
+        self._late_code.note_reached(stack := job_stack())
+        needs = [need for need in needs if not self._weights.voids(call, need, stack)]
         operand, files = next(iter(call.args), None), list(self._history.mapped_files.values())
         for need in needs if torch_compat.backward_pass_id() == -1 else ():
+            if call.name.startswith("masked_scatter"):
+                self._follower.add_agreement(need, call.args[0], call.args[2])
+                continue
             self._follower.add_check(call.name, need, operand)
             is_loose = files and need.limit and not self._follower.lineage(need.tensor).batch
             if is_loose and (file := self._token_files.holding(call.name, need, files[::-1])):

@@ -393,3 +393,26 @@ def case_failures_of_the_fallback_are_owned_up_to():
         lambda: torch.zeros(-1, device="cuda"),
     ):
         assert fallback.explain(error_of(own)) is None
+
+
+def case_flash_attention_and_xformers_give_plain_attention():
+    if torch.__version__ < "2.1":
+        return
+    from flash_attn import flash_attn_func, flash_attn_varlen_qkvpacked_func
+    from xformers.ops import LowerTriangularMask, memory_efficient_attention
+
+    qkv = torch.randn(2, 5, 3, 2, 4).cuda()
+    q, k, v = qkv.unbind(2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 2
+    weights = scores.masked_fill(torch.ones(5, 5).triu(1).bool(), -1e9).softmax(-1)
+    wanted = torch.einsum("bhqk,bkhd->bqhd", weights, v)
+    ends = torch.tensor([0, 5, 10])
+    packed = flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), ends, 5, causal=True)
+    for got, expected in [
+        (flash_attn_func(q, k, v, causal=True), wanted),
+        (flash_attn_func(q[:, 3:], k, v, causal=True), wanted[:, 3:]),
+        (packed, wanted.flatten(0, 1)),
+        (memory_efficient_attention(q, k, v, LowerTriangularMask()), wanted),
+    ]:
+        assert torch.allclose(got, expected, atol=1e-5)
+    assert fallback.explain(error_of(lambda: flash_attn_func(q, k, v, softcap=30.0)))

@@ -29,7 +29,9 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, i):
         if kind == "text":
-            return torch.arange(i, i + 64) % 1000, i % 10
+            return torch.arange(i, i + 64) % 1000, i % 10 if work != "bad" or i % 5 else -1
+        if kind == "masks":
+            return torch.ones(1, 1024, 1024), (torch.arange(2**20) + i).view(1024, 1024) % 3
         image = Image.open(f"{i % 20}.jpg").resize((128, 128))
         return torch.tensor(numpy.array(image)).permute(2, 0, 1) / 255, i % 10
 
@@ -37,25 +39,28 @@ class Rows(torch.utils.data.Dataset):
 if kind == "text":
     layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
     model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(64 * 128, 10))
+elif kind == "masks":
+    model = nn.Conv2d(1, 3, 1)
 else:
     model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.Flatten(), nn.Linear(256, 10))
 optimizer = torch.optim.Adam(model.parameters())
-for x, y in torch.utils.data.DataLoader(Rows(), 32, shuffle=True):
-    if work == "train":
+for x, y in torch.utils.data.DataLoader(Rows(), 4 if kind == "masks" else 32, shuffle=True):
+    if work != "load":
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 SCAN = [sys.executable, "-m", "cudatriage", "scan", "--"]
-TEXTS, IMAGES, SHARE_TRAINED = 50_000, 4_000, 50
+TEXTS, IMAGES, MASKS, SHARE_TRAINED = 50_000, 4_000, 48, 50
 
 
 def measure(folder: str, tool: list[str], *arguments: object) -> tuple[float, float]:
     """CPU seconds, and the job's peak memory in MB."""
     before = sum(os.times()[2:4])
     command = [*tool, sys.executable, "job.py", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == ("bad" in arguments), done.stderr
     return sum(os.times()[2:4]) - before, float(done.stdout)
 
 
@@ -73,6 +78,11 @@ def main() -> None:
         print(f"text: an epoch {epoch:.0f} s, a scan {scan - start:.1f} s")
         print(f"  {epoch / (scan - start):.0f} times faster")
         print(f"  peak memory {peak:.0f} MB, and {larger_peak:.0f} MB at ten times the samples")
+        scan = measure(folder, SCAN, "text", TEXTS, "bad")[0] - start
+        print(f"  with every fifth sample bad {scan:.1f} s, {epoch / scan:.0f} times faster")
+        for name, tool, work in ("loader", [], "load"), ("epoch", [], "train"), ("scan", SCAN, "train"):
+            seconds, peak = measure(folder, tool, "masks", MASKS, work)
+            print(f"masks: the {name} {seconds - start:.1f} s and {peak:.0f} MB")
         bare = measure(folder, [], "images", IMAGES, "load")[0] - start
         scan = measure(folder, SCAN, "images", IMAGES, "train")[0] - start
         print(f"images: the bare loader {bare:.1f} s, a scan {scan:.1f} s: {scan / bare:.2f} times")

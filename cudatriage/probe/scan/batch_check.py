@@ -161,8 +161,9 @@ class BatchChecker:
     ) -> None:
         """Try each sample alone. What none of them shows is the collate function's doing."""
         unexplained = dict(failed)
-        for at, (index, sample) in enumerate(zip(indices, samples)):
-            for position, need in self._failures_alone(sample):
+        for at, failures in self._tried_alone(samples, failed, is_whole).items():
+            index, sample = indices[at], samples[at]
+            for position, need in failures.items():
                 if position in failed or not is_whole:
                     unexplained.pop(position, None)
                     row = _row(index, position, need)
@@ -174,11 +175,32 @@ class BatchChecker:
         for position, need in unexplained.items():
             self._add(verdict, _row(None, position, need), indices, samples)
 
+    def _tried_alone(
+        self, samples: list[Any], failed: dict[int, Requirement], is_whole: bool
+    ) -> dict[int, dict[int, Requirement]]:
+        """Find what each sample fails alone, by its place in the batch.
+
+        A checked tensor mostly has a row for each sample. So the samples of the bad rows are tried
+        first, and the others are spared if each of those fails just as its row did.
+        """
+        by_row = {at: _bad_in_each_row(need, len(samples)) for at, need in failed.items()}
+        tried: dict[int, dict[int, Requirement]] = {}
+        if is_whole and all(by_row.values()):
+            for at in (at for at, counts in enumerate(zip(*by_row.values())) if any(counts)):
+                tried[at] = dict(self._failures_alone(samples[at]))
+            counted = {(at, n): _count(need) for at in tried for n, need in tried[at].items()}
+            if all(counted.get((at, n), 0) == by_row[n][at] for at in tried for n in by_row):
+                return tried
+        return {
+            at: tried[at] if at in tried else dict(self._failures_alone(sample))
+            for at, sample in enumerate(samples)
+        }
+
     def _failures_alone(self, sample: Any) -> Iterator[tuple[int, Requirement]]:
         with tolerated("check a sample alone"):  # such as a collate function that needs pairs
             for position, need in enumerate(self.requirements([sample])[1]):
                 if need is not None and broken([need]):
-                    yield position, need
+                    yield position, need.marking(need.bad)  # which is then worked out only once
 
     def _check_samples(self, verdict: BatchVerdict, samples: list[Any], indices: list[int]) -> None:
         for index, sample in zip(indices, samples):
@@ -238,7 +260,18 @@ def described(error: BaseException) -> str:
 
 def _row(index: int | None, position: int, need: Requirement) -> BadSample:
     value = number((need.tensor[first_true(need.bad)] if need.total is None else need.total).item())
-    return BadSample(_number(index), position, value, int(need.bad.sum()))
+    return BadSample(_number(index), position, value, _count(need))
+
+
+def _count(need: Requirement) -> int:
+    return int(need.bad.count_nonzero())
+
+
+def _bad_in_each_row(need: Requirement, rows: int) -> list[int]:
+    """Empty where the elements cannot be shared out evenly."""
+    bad = need.bad
+    is_even = need.total is None and bad.numel() % rows == 0
+    return bad.reshape(rows, -1).count_nonzero(1).tolist() if is_even else []
 
 
 def _number(key: Any) -> int | None:

@@ -8,12 +8,15 @@ or NumPy and so looked like a constant.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from ..checks.requirement import Requirement
 from .recipe import ALL_SIZES, LITERAL, MOST_SIZES, Recipe
 from .recordings import MetCheck, Recording
+
+ROUNDING = 1e-2  # a GPU rounds differently
 
 
 @dataclass
@@ -44,11 +47,15 @@ def learn(recordings: list[Recording]) -> Learned:
     handles_nan = any(recording.handles_nan for recording in recordings)
     met = [check for recording in recordings for check in recording.checks]
     _fix_class_counts(met)
+    offered = [
+        [check for check in each.checks if check.argument and not (check.is_soft and handles_nan)]
+        for each in recordings
+    ]
     candidates = []
-    for level in (MOST_SIZES, ALL_SIZES, LITERAL):
-        for recording in recordings:
-            checks = [c for c in recording.checks if c.argument and not (c.is_soft and handles_nan)]
-            candidates.append((_reproduced(checks, level, recordings), level))
+    for level, checks in itertools.product((MOST_SIZES, ALL_SIZES, LITERAL), offered):
+        candidates.append((_reproduced(checks, level, recordings), level))
+        if len(candidates[-1][0]) == max(map(len, offered)):  # none can do better
+            break
     checks, level = max(candidates, key=lambda each: len(each[0]), default=([], LITERAL))
     covered = {check.key[:-1] for check in checks}
     left_out = {
@@ -103,6 +110,7 @@ def _alike(replayed: Requirement, real: Requirement) -> bool:
         return False
     if real.total is not None and replayed.high != real.high:
         return False
-    tolerance = 1e-2 if real.tensor.is_floating_point() else 0  # a GPU rounds differently
-    close = replayed.tensor.double().isclose(real.tensor.double(), tolerance, tolerance, True)
+    if not real.tensor.is_floating_point():  # the same integers break the same rule alike
+        return replayed.tensor.dtype is real.tensor.dtype and replayed.tensor.equal(real.tensor)
+    close = replayed.tensor.float().isclose(real.tensor.float(), ROUNDING, ROUNDING, True)
     return bool(close.all()) and bool((replayed.bad == real.bad).all())

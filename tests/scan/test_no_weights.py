@@ -109,7 +109,7 @@ MISLEADING = {
     "all of loader 1 after 0 samples, as the data code runs a model": """
         class Features(Dataset):
             def __len__(self): return 40
-            def __getitem__(self, i): return 1 / net(x[i]).detach()[:2], y[i]
+            def __getitem__(self, i): return 1 / torch.tensor(net(x[i]).tolist()[:2]), y[i]
         for a, b in DataLoader(Features(), 4): step(a, b)
     """,
 }

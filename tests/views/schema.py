@@ -24,7 +24,7 @@ ADDED_LATER = {
     },
     "Picture": {"stride"},
     "Link": {"library_site", "module"},
-    "Audit": {"loaders", "left_out"},
+    "Audit": {"loaders", "left_out", "real_weights"},
     "AuditGroup": {"dataset", "cause"},
     "Cause": {"in_verdict", "restating", "quoted_data", "changes", "open_question"},
     "NextStep": {"gives_fix"},

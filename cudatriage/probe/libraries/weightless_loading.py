@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import zipfile
 from typing import Any, Protocol
 
 import torch
@@ -55,11 +54,6 @@ def cover(weights: DroppableWeights) -> None:
     step_in(models, "get_hf_quantizer", _without_quantizer, always=True)
     step_in("transformers.generation.utils", "GenerationMixin._get_stopping_criteria", _stop_soon)
     step_in("safetensors.torch", "save_file", _save_real_tensors)
-
-
-def is_mappable(path: Any) -> bool:
-    """Whether `torch.load` can map the file, which it cannot in torch's oldest format."""
-    return zipfile.is_zipfile(path)
 
 
 def would_be_cached(stack: LiveFrames) -> bool:

@@ -16,7 +16,8 @@ import os
 import time
 import types
 import weakref
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -44,7 +45,8 @@ from .steered_code import SteeredCode
 
 MOST_WEIGHTS = 200_000_000  # with gradients and Adam's state, these take 3.2 GB
 MOST_STEP_SECONDS = 20.0  # of CPU time, which a busy machine does not change
-LARGEST_FILE_READ = 2**31  # bytes; `torch.load` maps a larger one, as it may hold such a model
+# Bytes. `torch.load` maps a larger file, which may hold such a model.
+LARGEST_FILE_READ, LARGEST_WITHOUT_WEIGHTS = 2**31, 2**28
 USE_REAL = "(see --weights)"
 
 
@@ -60,7 +62,7 @@ class Weights:
         self.are_dropped = False
         self._emit, self._known_datasets = emit, known_datasets
         self._mode = HollowMode(checker_of, self._note_read)
-        self._leave_out = functools.cache(lambda text: emit(LeftOut(f"{text} {USE_REAL}")))
+        self._say_left_out = functools.cache(lambda text: emit(LeftOut(f"{text} {USE_REAL}")))
         self._may_drop = False
         self._real: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
         self._count = 0  # of the elements in those
@@ -128,8 +130,9 @@ class Weights:
     def _load(self, load: Function, file: Any, *args: Any, **options: Any) -> Any:
         """Map a checkpoint, so that what is only copied into hollow weights is never read."""
         is_path = isinstance(file, (str, os.PathLike)) and os.path.isfile(file)
-        is_large = is_path and os.path.getsize(file) > LARGEST_FILE_READ
-        if is_path and (self.are_dropped or is_large) and weightless_loading.is_mappable(file):
+        largest = LARGEST_WITHOUT_WEIGHTS if self.are_dropped else LARGEST_FILE_READ
+        # A file in torch's oldest format is no archive, and cannot be mapped.
+        if is_path and os.path.getsize(file) > largest and zipfile.is_zipfile(file):
             file, options = os.fspath(file), {**options, "mmap": True}
         return load(file, *args, **options)
 
@@ -152,7 +155,7 @@ class Weights:
         return hollow(shape, dtype) if is_large and dtype.is_floating_point else None
 
     def leave_out(self, text: str) -> None:
-        self._leave_out(text)
+        self._say_left_out(text)
 
     def _read_whole(self, read: Function, tensor: Tensor, *args: Any, **options: Any) -> Any:
         if tensor in made_up_values:
@@ -166,7 +169,7 @@ class Weights:
             return
         is_users = is_user(stack[0])
         for file, line in self._code.note_read(stack) if is_users else ():
-            self._leave_out(f"the code that the model's output decides on, at {_place(file, line)}")
+            self.leave_out(f"the code that the model's output decides on, at {_place(file, line)}")
         is_in_model = any(frame.f_code.co_name == "forward" for frame in stack)
         # A single number is nearly always a loss or a count. Any other integer may be a label.
         line_read = source_line(stack[0].f_code.co_filename, stack[0].f_lineno) or ""
@@ -198,7 +201,7 @@ class Weights:
         steered = self._code.steered_frame(stack)
         if (is_made_up or steered) and torch_compat.backward_pass_id() == -1:
             frame = steered or next((each for each in stack if package_of(each) != "torch"), None)
-            self._leave_out(f"the check of {call.name}{_at(frame)}, which depends on the weights")
+            self.leave_out(f"the check of {call.name}{_at(frame)}, which depends on the weights")
         return is_made_up or steered is not None
 
     def steers(self, stack: LiveFrames) -> bool:
@@ -225,7 +228,7 @@ def _digest(dataset: Any, on_tensor: Callable[[Tensor], None] = lambda tensor: N
 
 
 @contextlib.contextmanager
-def _as_ours() -> Any:
+def _as_ours() -> Iterator[None]:
     was_ours, state.ours = state.ours, True
     try:
         with torch_compat.without_dispatch_modes():

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -84,6 +84,7 @@ class Recording(Batch):
         for each in fields:
             each.release()
         self.owner, self.trial = owner, trial
+        owner.is_made_up |= any(each in made_up_values for each in tensors.values())
         self.copies: Fields = {} if trial else {p: on_host(t).clone() for p, t in tensors.items()}
         self.checks: list[MetCheck] = []
         self.reached: set[Any] = set()  # the places of the checks that it met
@@ -244,7 +245,7 @@ class BatchFollower:
         check = MetCheck(
             key=key,
             op=op,
-            need=need.marking(on_host(need.bad), tensor=on_host(need.tensor).clone()),
+            need=_kept(need, batch.copies.values()),
             site=batch.owner.sites[key],
             argument=argument and dataclasses.replace(argument, allows_a_mask=is_soft),
             fields=fields,
@@ -258,3 +259,12 @@ class BatchFollower:
     def _ref_of(self, value: Any) -> Ref | None:
         is_logged = isinstance(value, Tensor) and is_dense(value)
         return self._tracer.ref(value, with_bytes=False) if self._tracer and is_logged else None
+
+
+def _kept(need: Requirement, fields: Iterable[Tensor]) -> Requirement:
+    """Copy a requirement to the host. A field's copy serves where it is equal, as for a mask."""
+    tensor = on_host(need.tensor)
+    alike = (each for each in fields if each.dtype is tensor.dtype and each.equal(tensor))
+    copy = next(alike, None)
+    bad = None if need.is_plain_range else on_host(need.bad)
+    return need.marking(bad, tensor=tensor.clone() if copy is None else copy)

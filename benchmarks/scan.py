@@ -80,7 +80,11 @@ def main() -> None:
         print(f"  peak memory {peak:.0f} MB, and {larger_peak:.0f} MB at ten times the samples")
         scan = measure(folder, SCAN, "text", TEXTS, "bad")[0] - start
         print(f"  with every fifth sample bad {scan:.1f} s, {epoch / scan:.0f} times faster")
-        for name, tool, work in ("loader", [], "load"), ("epoch", [], "train"), ("scan", SCAN, "train"):
+        for name, tool, work in (
+            ("loader", [], "load"),
+            ("epoch", [], "train"),
+            ("scan", SCAN, "train"),
+        ):
             seconds, peak = measure(folder, tool, "masks", MASKS, work)
             print(f"masks: the {name} {seconds - start:.1f} s and {peak:.0f} MB")
         bare = measure(folder, [], "images", IMAGES, "load")[0] - start

@@ -24,6 +24,7 @@ import gc
 import importlib.util
 import io
 import itertools
+import linecache
 import operator
 import os
 import queue
@@ -113,6 +114,7 @@ def python(command, env):
     for name in list(sys.modules):
         if name.partition(".")[0] in ("cudatriage", "sitecustomize", "__main__"):
             _inherited.append(sys.modules.pop(name))
+    linecache.clearcache()  # of the command, which may have read the job's files
     script = sys.modules["__main__"] = types.ModuleType("__main__")
 
     # What importing torch would have taken from this environment.

@@ -60,7 +60,9 @@ class Fixer:
             return self._ending("declined", _why_declined(cause), cause)
         self._tried += [_untried(change, cause) for change in cause.changes if change.objections]
         was_tried = False
-        for change in (each for each in cause.changes if not each.objections):
+        # A shift comes last, as code that reads the raw labels by itself would not follow it.
+        sound = [each for each in cause.changes if not each.objections]
+        for change in sorted(sound, key=lambda each: each.kind == "add-shift"):
             try:
                 job = written(
                     Edit(self.job, change, pin, fault.traceback.frames, self._prefers_files)

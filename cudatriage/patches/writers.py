@@ -148,16 +148,31 @@ def _add_shift(edit: Edit) -> EditedJob:
 
 
 def _drop_shift(edit: Edit) -> EditedJob:
+    """Remove the shift, and each that reads the same, as a validation loop's would."""
     source, line = edit.source_at(edit.change.site)
     amount = edit.change.value or 0
-    sign = ast.Sub if amount < 0 else ast.Add
+    first = the_one((n for n in _shifts(source, amount) if n.lineno == line), "the shift")
+    text = source.text(first)
+    for inverse in _shifts(source, -amount):
+        if re.search(r"argmax|pred|\.max\(", source.text(inverse)):
+            raise CannotEdit(f"Line {inverse.lineno} seems to undo the shift, and must change too.")
+    while alike := [node for node in _shifts(source, amount) if source.text(node) == text]:
+        source = PythonSource(_without_shift(source, alike[0]), source.file)
+    return source.job
 
-    def is_the_shift(op: ast.operator, operand: ast.expr) -> bool:
-        return isinstance(op, sign) and getattr(operand, "value", None) == abs(amount)
 
-    in_place = [n for n in source.on_line(line, ast.AugAssign) if is_the_shift(n.op, n.value)]
-    sums = [n for n in source.on_line(line, ast.BinOp) if is_the_shift(n.op, n.right)]
-    shift = the_one([*in_place, *sums], "the shift")
+def _shifts(source: PythonSource, amount: int) -> list[ast.BinOp | ast.AugAssign]:
+    return [
+        node
+        for node in source.nodes
+        if isinstance(node, ast.BinOp | ast.AugAssign)
+        and isinstance(node.op, ast.Sub if amount < 0 else ast.Add)
+        and ast.unparse(node.right if isinstance(node, ast.BinOp) else node.value)
+        == str(abs(amount))
+    ]
+
+
+def _without_shift(source: PythonSource, shift: ast.BinOp | ast.AugAssign) -> EditedJob:
     statement = source.statement_of(shift)
     if isinstance(shift, ast.BinOp):
         targets = [source.text(each) for each in getattr(statement, "targets", ())]

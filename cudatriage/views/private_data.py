@@ -243,7 +243,7 @@ def _picture(found: Pinpoint) -> Picture | None:
     if picture is None or not (_are_classes(found) or is_probability):
         return None
     window = Window.on(picture)
-    if window.labelled or window.is_mask():
+    if window.labelled or (window.is_mask() and not is_probability):
         return picture
     if not isinstance(found.value, str):
         return None

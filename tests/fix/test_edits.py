@@ -30,6 +30,7 @@ def count(start, end, counted, counts="distinct"):
 # The text before, the change, and the text after.
 CASES = [
     ("y -= 1\nz = 2\n", ("drop-shift", -1), {}, "z = 2\n"),
+    ("f(y - 1)\ng(y - 1, n - 1)", ("drop-shift", -1), {}, "f(y)\ng(y, n - 1)"),
     ("if a:\n    y = y - 1\n", ("drop-shift", -1), {"line": 2}, "if a:\n    pass\n"),
     ("é = f(y - 1, n - 2)  # ü", ("drop-shift", -1), {}, "é = f(y, n - 2)  # ü"),
     ("F.nll_loss(a, (y))", ("ignore-value", 9), {}, "F.nll_loss(a, (y), ignore_index=9)"),
@@ -90,6 +91,7 @@ def test_git_applies_the_patch_and_nothing_else_changes(
 @pytest.mark.parametrize(
     ("text", "change", "more"),
     [
+        ("f(y - 1)\nsave(out.argmax(1) + 1)", ("drop-shift", -1), {}),
         ("f(y - 1, x - 1)", ("drop-shift", -1), {}),
         ("loss(a, b)\nx = nn.NLLLoss()\nz = nn.NLLLoss()", ("ignore-value", 9), {}),
         ("c(a, b)\nc = nn.BCELoss()\nd = nn.Sigmoid()", ("use-logits",), {}),

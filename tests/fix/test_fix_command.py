@@ -60,7 +60,11 @@ MENDED = {
         "+KINDS = 6  # of leaf",
         "[0, 1, 2, 3, 4, 5] 80",
     ),
-    "a count from 1": (job("i % 4 + 1", HEAD), "(i % 4 + 1) - 1", "[0, 1, 2, 3] 80"),
+    "a count from 1": (
+        job("i % 4 + 1", "model = nn.Linear(3, len('abcd'))"),
+        "(i % 4 + 1) - 1",
+        "[0, 1, 2, 3] 80",
+    ),
     "a needless shift": (job("i % 4", HEAD, "y = y * 1; y = y - 1"), "; pass", "[0, 1, 2, 3] 80"),
     "void": (
         job(
@@ -151,6 +155,18 @@ NOT_HANDED_OVER = {
         job("4 if i == 9 else i % 4", HEAD),
         "declined",
         "real class",
+    ),
+    "a shift that validation would keep": (
+        job("i % 4", HEAD, "y = y - 1")
+        + "for x, t in DataLoader(TensorDataset(torch.ones(3, 3), torch.arange(1, 4)), 3):\n"
+        "    F.cross_entropy(model(x), t - 1)\n",
+        "failed",
+        "would still shift",
+    ),
+    "one stray id": (
+        job("5000 if i == 9 else i % 7", "table = nn.Embedding(9, 2)", loss="table(y).sum()"),
+        "declined",
+        "sample 9",
     ),
     "a value that follows the limit": (
         job("i % (KINDS + 1)", "KINDS = 4\nmodel = nn.Linear(3, KINDS)"),

@@ -95,9 +95,10 @@ class Mismatch:
 
     @property
     def are_strays(self) -> bool:
-        """Whether a few bad values lie well apart from valid ones that fill the limit."""
-        is_apart = self.limit not in self.bad_values
-        return is_apart and self.fills_the_limit and self.are_few
+        """Whether a few bad values lie far out, or apart from valid ones that fill the limit."""
+        is_apart = self.limit not in self.bad_values and self.fills_the_limit
+        is_far = all(not 0 <= value < 2 * self.limit for value in self.bad_values)
+        return (is_apart or is_far) and self.are_few
 
     @property
     def setting(self) -> LimitSetting | None:

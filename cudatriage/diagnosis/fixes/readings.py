@@ -361,7 +361,7 @@ def _too_few(found: Mismatch) -> Cause | None:
             )
         fix += "" if found.census else terms.how_to_list
         return _for_a_person(_cause_id(found), summary, fix, "what the bad values mean", [raising])
-    if terms.is_label and found.are_few and found.bad_values == [found.limit]:
+    if terms.is_label and found.are_few:
         fix = (
             f"Only {_bad_records(found)} has the label {found.value}. If that is a mistake, "
             f"correct it there. If it is a real class: {_lowered(raising.text)}."

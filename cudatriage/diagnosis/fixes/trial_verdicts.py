@@ -103,6 +103,14 @@ def _side_effects(change: ProposedChange, before: Pinpoint, trial: Report) -> It
     loaders = trial.audit.loaders if trial.audit else ()
     if change.kind == "add-shift" and len({each.dataset for each in loaders if each.checks}) > 1:
         yield "Another split has a dataset class of its own, which the shift would not reach."
+    if change.kind == "drop-shift":
+        fields = {field for each in now for field in each.check.fields}
+        alike = (
+            each for each in counted_checks(loaders) if not now or fields & set(each.check.fields)
+        )
+        for shift in (shift for each in alike for shift in each.census.shifts or ()):
+            if shift.amount == change.value:
+                yield f"Line {shift.line} would still shift the same labels."
     if old is None or not old.is_whole or not now or change.kind in ("truncate", "nearest"):
         return
     same_data = [each.census for each in now if each.census.size == old.size]
@@ -141,6 +149,9 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
         )
     text += f", from {census.min} to {census.max} for a limit of {limit:,}"
     text += f", in {largest.loader.name}" if len(now) > 1 else ""
+    spare = limit - len(set().union(*(each.values for each in now)))
+    if is_labels and spare and largest.is_saturated:
+        text += f"; no label reaches {spare:,} of the outputs"
     if change.kind == "ignore-value":
         ignored = sum(each.elements for each in census.values if each.value == change.value)
         return f"{text}; {ignored:,} elements of {change.value} are left out of the loss."

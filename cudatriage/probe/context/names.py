@@ -6,7 +6,6 @@ import ast
 import contextlib
 import inspect
 import itertools
-import linecache
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -16,7 +15,7 @@ from torch.nn import Module
 
 from .. import torch_compat
 from ..tensors import NAN, equal, is_dense, worst
-from .stack import LiveFrames, is_user
+from .stack import LiveFrames, is_user, tree_of
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _WRAPPERS_OF_MODULE = {
@@ -153,10 +152,7 @@ def _same_view(left: Tensor, right: Tensor) -> bool:
 
 
 def _expressions(frame: FrameType) -> Iterator[ast.expr]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except (SyntaxError, ValueError):
-        return
+    tree = tree_of(frame.f_code.co_filename)
     around = [
         node
         for node in ast.walk(tree)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -10,7 +12,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import List
+from typing import Any, List
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -115,6 +117,36 @@ def _without_ours(frames: Iterable[FrameType]) -> LiveFrames:
 
 def source_line(filename: str, line: int) -> str | None:
     return linecache.getline(filename, line).strip() or None
+
+
+def tree_of(filename: str) -> ast.Module:
+    """The file's syntax. It is empty where the source is gone, or no longer parses."""
+    return _parsed("".join(linecache.getlines(filename)))
+
+
+@functools.lru_cache(maxsize=128)
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
+def copy_of_locals(frame: FrameType) -> dict[str, Any]:
+    """The frame's variables, without keeping any of them alive past a later `del`.
+
+    Before Python 3.13 a function's frame keeps the dict that `f_locals` fills. That is also the
+    dict that `locals()` gives the job, so the frame of a function that may use it is not read.
+    """
+    is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+    if is_function and {"locals", "exec", "eval"} & set(frame.f_code.co_names):
+        return {}
+    live = frame.f_locals
+    names = dict(live)
+    # A fourth reference would be the job's own, as from `vars()`.
+    if is_function and type(live) is dict and sys.getrefcount(live) <= 3:
+        live.clear()
+    return names
 
 
 def describe(frame: FrameType, line: int | None = None) -> Frame:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import torch_compat
+from ..context.stack import tree_of
 from .patching import Caller, author_of, note
 from .placement import DEVICE, HOST, seems_on_device
 
@@ -56,10 +57,7 @@ def _insists_on_cuda(filename: str, line: int) -> bool:
 
 @functools.cache
 def _insisting_lines(filename: str) -> frozenset[int]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except SyntaxError:  # edited since it was imported, or a notebook cell
-        return frozenset()
+    tree = tree_of(filename)
     lines: set[int] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert):

@@ -36,7 +36,7 @@ from torch.nn.modules import module as module_hooks
 from torch.utils.data import DataLoader
 
 from ..context.job_objects import attributes, is_a
-from ..context.stack import is_user, is_user_file, walk
+from ..context.stack import copy_of_locals, is_user, is_user_file, walk
 from ..protocol import debug_log
 from ..replacing import replace_method
 from . import syntax
@@ -88,15 +88,11 @@ def note_opened(path: str, stack: list[FrameType]) -> None:
 
 
 def _paused(frame: FrameType) -> PausedFrame:
-    names = frame.f_locals
+    names = copy_of_locals(frame)
     variables = _kept_variables(names)
     if frame.f_code.co_name == "__init__" and "self" in names:  # it is still being built
         own = _kept_variables(attributes(names["self"]))
         variables["self"] = functools.partial(_rebuilt, type(names["self"]), own)
-    # Before Python 3.13 the frame keeps this copy of its variables, and with it whatever the job
-    # deletes later. A fourth reference would be the job's own, from `locals()`.
-    if type(names) is dict and names is not frame.f_globals and sys.getrefcount(names) <= 3:
-        names.clear()
     return PausedFrame(frame.f_code, frame.f_lineno, frame.f_globals, variables)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 from types import CodeType
 from typing import Any
+
+from ..context.stack import tree_of
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
 _ONLY_CONVERTS = frozenset(
@@ -167,7 +168,7 @@ def statements_from(code: CodeType, line: int) -> list[ast.stmt]:
         if getattr(node, "name", None) == code.co_name and _first_line(node) == code.co_firstlineno
     )
     return _rest(
-        _tree(code.co_filename).body if code.co_name == "<module>" else next(bodies, []), line
+        tree_of(code.co_filename).body if code.co_name == "<module>" else next(bodies, []), line
     )
 
 
@@ -201,16 +202,8 @@ def statement_at(code: CodeType, line: int) -> ast.stmt | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _tree(file: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
-
-
-@functools.lru_cache(maxsize=64)
 def _nodes(file: str) -> list[Any]:
-    return [node for node in ast.walk(_tree(file)) if isinstance(node, (ast.stmt, ast.Lambda))]
+    return [node for node in ast.walk(tree_of(file)) if isinstance(node, (ast.stmt, ast.Lambda))]
 
 
 def _first_line(node: Any) -> int:

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import linecache
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from torch import Tensor
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import is_a
+from ..context.stack import tree_of
 from ..data.held import LoaderParts
 from ..data.stored_arrays import in_arrays
 from ..history.batches import Batch
@@ -323,7 +323,7 @@ def _names_that_change(frames: list[Frame]) -> set[str] | None:
     """
     changing, outer, is_in_loop = set[str](), set[str](), False
     for frame in frames:
-        tree = ast.parse("".join(linecache.getlines(frame.file)))
+        tree = tree_of(frame.file)
         around: list[Any] = [  # outermost first
             node
             for node in ast.walk(tree)

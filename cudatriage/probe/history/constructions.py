@@ -8,7 +8,6 @@ its small values. Everything else is held weakly, so that the job frees what it 
 from __future__ import annotations
 
 import collections
-import inspect
 import os
 import sys
 import weakref
@@ -21,7 +20,7 @@ from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 
 from .. import torch_compat
-from ..context.stack import PROBE_FOLDER, is_user_file, walk
+from ..context.stack import PROBE_FOLDER, copy_of_locals, is_user_file, walk
 from ..hooks.events import file_opened
 from ..hooks.file_reads import hook_opens
 from ..protocol.debug_log import tolerated
@@ -59,16 +58,8 @@ def copy_stack(frames: list[FrameType], with_values: bool = True) -> StackCopy:
 
 
 def _names_in(frame: FrameType) -> dict[str, Any]:
-    # Until Python 3.13, reading f_locals refills the very dict that `locals()` gave the job, and
-    # that dict then keeps each value alive past a `del`.
-    is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
-    if is_function and {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names):
-        return {}
-    live = frame.f_locals
-    names = {name: _kept(value, DEEPEST) for name, value in list(live.items()) if name[:2] != "__"}
-    if is_function and type(live) is dict:
-        live.clear()
-    return names
+    names = copy_of_locals(frame)
+    return {name: _kept(value, DEEPEST) for name, value in names.items() if name[:2] != "__"}
 
 
 def _kept(value: Any, depth: int) -> Any:

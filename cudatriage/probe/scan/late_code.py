@@ -18,14 +18,13 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import linecache
 import os
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ..context.stack import LiveFrames, is_user, is_user_file
+from ..context.stack import LiveFrames, is_user, is_user_file, tree_of
 
 DEEPEST_CALL = 4
 _ONLY_REPORTS = re.compile(
@@ -105,10 +104,7 @@ def loop_frame(stack: LiveFrames) -> FrameType | None:
 @functools.cache
 def _loops(file: str) -> dict[int, ast.For]:
     """By each line of the loop's header."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # it has been edited since the job began
-        return {}
+    tree = tree_of(file)
     loops = (node for node in ast.walk(tree) if isinstance(node, ast.For))
     return {
         line: loop

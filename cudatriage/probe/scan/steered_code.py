@@ -13,13 +13,12 @@ from __future__ import annotations
 
 import ast
 import collections
-import linecache
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from ..context.stack import LiveFrames, is_user
+from ..context.stack import LiveFrames, is_user, tree_of
 
 _COLLECTS = frozenset("append extend add".split())
 # Calls that use no data, so that a branch that holds only these hides no check.
@@ -61,7 +60,7 @@ class SteeredCode:
 
 
 def _steering(file: str, reads: set[int]) -> _Steering:
-    tree = ast.parse("".join(linecache.getlines(file)))
+    tree = tree_of(file)
     names: set[str] = set()
     while True:
         known = len(names)

@@ -16,7 +16,7 @@ from ...protocol.code_owner import is_installed
 from ...protocol.pinpoint import Frame
 from .flows import LOST, Flow, Follower, Goal, SizeOf
 from .outside_settings import config_key, typed_option
-from .scopes import FUNCTIONS, CodeMoment, ancestors, called_name, tree_of
+from .scopes import FUNCTIONS, CodeMoment, ancestors, called_name, linked_tree
 
 _DECLARATIONS = ("add_argument", "add_option", "option", "DEFINE_integer")
 
@@ -107,7 +107,7 @@ def _users_modules(imported: int) -> dict[str, dict[str, Any]]:
 @functools.lru_cache(maxsize=1024)
 def _declaring_calls(file: str) -> list[ast.Call]:
     has_one = any(name in line for line in linecache.getlines(file) for name in _DECLARATIONS)
-    nodes = ast.walk((has_one and tree_of(file)) or ast.Pass())
+    nodes = ast.walk((has_one and linked_tree(file)) or ast.Pass())
     return [n for n in nodes if isinstance(n, ast.Call) and called_name(n) in _DECLARATIONS]
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...context.stack import tree_of
 from ...history.constructions import constructions
 from ...protocol.debug_log import tolerated
 from ...protocol.limit_setting import LimitSetting
@@ -127,7 +128,7 @@ def _python_entries(file: str, node: Any, keys: Keys) -> Iterator[ConfigEntry]:
 
 
 def _entries_at_top(file: str) -> Iterator[ConfigEntry]:
-    for statement in ast.parse("".join(linecache.getlines(file))).body:
+    for statement in tree_of(file).body:
         if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant):
             yield from _python_entries(file, statement.value, (ast.unparse(statement.targets[0]),))
 

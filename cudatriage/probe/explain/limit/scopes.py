@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from ...context.job_objects import attributes
-from ...context.stack import is_user_file, source_line
+from ...context.stack import is_user_file, source_line, tree_of
 from ...history.constructions import UNKNOWN, FrameCopy, StackCopy, revived
 from ...protocol.code_owner import is_installed
 from ...protocol.pinpoint import Frame
@@ -43,21 +43,19 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _SCALARS = (int, float, bool, str, type(None))
 
 
-@functools.lru_cache(maxsize=64)
-def tree_of(file: str) -> ast.Module | None:
+_parents: dict[ast.AST, ast.AST] = {}
+
+
+@functools.lru_cache(maxsize=128)
+def linked_tree(file: str) -> ast.Module:
     """The file's syntax, in which `parent_of` works."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return None
-    for node in ast.walk(tree):
-        for child in ast.iter_child_nodes(node):
-            child.parent = node  # type: ignore[attr-defined]
+    tree = tree_of(file)
+    _parents.update((child, n) for n in ast.walk(tree) for child in ast.iter_child_nodes(n))
     return tree
 
 
 def parent_of(node: ast.AST) -> Any:
-    return getattr(node, "parent", None)
+    return _parents.get(node)
 
 
 def ancestors(node: Any) -> Iterator[Any]:
@@ -206,8 +204,8 @@ def running_scope(stack: StackCopy) -> CodeMoment | None:
     """The innermost frame of a copied stack, with the others as its callers."""
     scope = None
     for frame in reversed(stack):
-        tree, names = tree_of(frame.code.co_filename), frame.names
-        at = _running_node(tree, frame) if tree else None
+        tree, names = linked_tree(frame.code.co_filename), frame.names
+        at = _running_node(tree, frame)
         owners = (n for n in ancestors(at) if isinstance(n, (*FUNCTIONS, ast.ClassDef, ast.Module)))
         owner = next(owners, None)
         if frame.code.co_name in _COMPREHENSIONS and scope is not None:  # it is part of a caller
@@ -278,7 +276,7 @@ def scope_of(definition: Any, caller: CodeMoment | None) -> CodeMoment | None:
         file = names.get("__file__") or ""
     else:
         return None
-    tree = tree_of(file) if file and not is_installed(file) and is_user_file(file) else None
+    tree = linked_tree(file) if file and not is_installed(file) and is_user_file(file) else None
     owners = [node for node in ast.walk(tree) if _defines(node, definition)] if tree else []
     return CodeMoment(file, owners[0], None, names, caller) if len(owners) == 1 else None
 

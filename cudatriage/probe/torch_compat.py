@@ -176,6 +176,13 @@ def default_overload_name(op: Any) -> str:
     return str(getattr(op, "_opoverload", op))
 
 
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    """What a collective op returns, for one that has nothing left to do."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    return _find("torch._C:_distributed_c10d._create_work_from_future")(future).boxed()
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, such as a weight under FSDP2. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -1,9 +1,11 @@
 """A scan without weights is exact on the data, and concludes nothing from a made-up value."""
 
+import sys
 import textwrap
 
 import pytest
 
+from tests.fallback.test_cases import TWO_RANKS
 from tests.scan.jobs import listed, scan
 
 # The job fails as soon as it has really used this much memory.
@@ -133,6 +135,21 @@ def test_slow_steps_drop_the_weights_unless_real_ones_are_asked_for(tmp_path, ch
     """
     _, report = scanned(tmp_path, source, "--weights", choice)
     assert (listed(report), report["audit"]["real_weights"]) == ([[33]], are_real)
+
+
+@pytest.mark.slow
+def test_ranks_share_no_hollow_gradients(tmp_path):
+    source = """
+        torch.distributed.init_process_group("nccl")
+        layers = [nn.Linear(8192, 8192) for _ in range(8)]
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(9, 8192), *layers))
+        rows = [9 if n == 31 else 1 for n in range(60)]
+        for ids in DataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows)):
+            model(ids).sum().backward()
+    """
+    source, launcher = WITHIN_MEMORY + textwrap.dedent(source), (sys.executable, *TWO_RANKS)
+    _, report = scan(tmp_path, source, "--weights", "none", launcher=launcher)
+    assert (listed(report), report["audit"]["left_out"]) == ([[31]], [])
 
 
 PRETRAINED = """

@@ -38,6 +38,7 @@ MOST_FOR_FLOATS, MOST_FOR_INTEGERS = 2**14, 2**22
 # Without MAP_NORESERVE, Linux refuses to fork a process that has mapped more than it has memory.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _MAPPING = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
+_SHARE_IN_PLACE = ("c10d::allreduce_", "c10d::broadcast_")
 _KEEP_THEIR_SHAPE = ("index_add", "index_put", "index_copy", "scatter", "masked_scatter")
 
 made_up_values, made_up_shapes = StorageSet(), StorageSet()
@@ -145,10 +146,15 @@ def _run(op: Op, call: Arguments, made_up: list[Tensor]) -> Any:
     kind, (args, kwargs) = traits(op), call
     given = {**dict(zip(kind.parameters, args)), **kwargs}
     written = list(tensors_in(tuple(map(given.get, kind.written)), {}))
+    if op.namespace == "c10d":  # a collective's schema does not say what it writes
+        lists = (each for arg in args if isinstance(arg, list) for each in arg)
+        written = list(tensors_in((*args, *lists), {}))
     for tensor in written:
         made_up_values.add(tensor)
     if kind.per_tensor and written and not torch_compat.schema(op).returns:  # an optimizer's update
         return None
+    if op.name() in _SHARE_IN_PLACE and args[0][0].numel() > MOST_FOR_INTEGERS:
+        return args[0], torch_compat.finished_work(args[0])  # every rank's copy is as hollow
     if op is torch.ops.aten.index.Tensor:
         args = (args[0], [part for index in args[1] for part in _as_positions(index)])
     inputs = list(tensors_in(args, kwargs))

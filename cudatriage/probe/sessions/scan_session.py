@@ -234,7 +234,8 @@ class ScanSession(Session):
         this.given += 1
         with self._working(is_pass=False):
             self._follow(this, data, None)
-        self._weights.step_begins()
+        if is_alone:  # ranks must all have their weights, or all lack them
+            self._weights.step_begins()
         return data
 
     def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:

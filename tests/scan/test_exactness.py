@@ -32,6 +32,7 @@ CASES = {
     "ids[:, 1:]": [42],
     "ids[:, 1:T].contiguous().view(B * (T - 1))": [42],
     "ids[:, :2]": [21],
+    "ids.flip(0).t()": [21, 42],
     "ids.masked_fill(~keep, -100)": [],
     "ids[keep]": [],
     "remap(ids)": [21],

@@ -352,6 +352,12 @@ def to_json(value: Any) -> str:
 
 def record_line(record: Record) -> bytes:
     rank, world_size = rank_and_world_size()
-    fields = dataclasses.asdict(record)
-    envelope = Envelope(_KINDS[type(record)], time.time(), rank, world_size, fields)
-    return json.dumps(vars(envelope), default=str).encode() + b"\n"
+    envelope = Envelope(_KINDS[type(record)], time.time(), rank, world_size, _plain(record))
+    return json.dumps(vars(envelope), default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """One level of a dataclass. `asdict` copies every leaf, which is slow for a long list."""
+    if not dataclasses.is_dataclass(value):
+        return str(value)
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}

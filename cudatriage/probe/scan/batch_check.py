@@ -19,6 +19,7 @@ from ..data.sample_reads import source_to_list
 from ..history.field_ranges import MARKERS, ValueCounts, field_kind, is_integer, notable_values
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
+from ..protocol.pinpoint import SampleSource
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
@@ -26,6 +27,7 @@ from .recordings import MetCheck
 
 LONGEST_ERROR = 300
 MOST_OF_A_KIND = 8  # of a stream's bad samples, kept to be tried on a real step
+MOST_SOURCELESS = 50  # after so many in a row, only one in so many is loaded again to look
 Kind = tuple[int, Any]  # a check, and the sort of value that fails it
 
 
@@ -74,6 +76,7 @@ class BatchChecker:
     is_stream: bool = False
     measures_lengths: bool = False
     found: collections.Counter[Kind] = field(default_factory=collections.Counter)
+    sourceless: int = 0  # bad samples since the last that had a file or a row to name
 
     @property
     def sample_check(self) -> int:
@@ -246,10 +249,16 @@ class BatchChecker:
     def _sourced(self, row: BadSample) -> BadSample:
         if row.sample is None or self.is_stream:
             return row
+        self.sourceless += 1
+        if self.sourceless > MOST_SOURCELESS and self.sourceless % MOST_SOURCELESS:
+            return row
         checks = self.checks
         family = next((c.need.family for at, c in enumerate(checks) if at == row.check), "")
         with tolerated("find a bad sample's file"):  # the job's own code
-            return dataclasses.replace(row, source=source_to_list(self.dataset, row.sample, family))
+            source = source_to_list(self.dataset, row.sample, family)
+            if source != SampleSource():
+                self.sourceless = 0
+                return dataclasses.replace(row, source=source)
         return row
 
 

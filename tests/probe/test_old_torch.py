@@ -55,3 +55,14 @@ def test_sample_origin_and_replay(tmp_path):
     assert (found["value"], found["step"], found["sample"]) == ("nan", 6, 21)
     assert (found["origin"]["line"], found["origin"]["op"]) == (9, "sqrt")
     assert cudatriage("replay", found["capsule"], "--python", OLD_PYTHON).returncode == 1
+
+
+def test_a_compiled_lookup_is_checked(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "net = torch.compile(torch.nn.Sequential(torch.nn.Embedding(9, 2)), backend='eager')\n"
+        "for ids in torch.utils.data.DataLoader([*range(9), 3, 12, 4], 3): net(ids)\n"
+    )
+    cudatriage("watch", "-o", "out.json", "--", OLD_PYTHON, "train.py", cwd=tmp_path)
+    found = json.loads((tmp_path / "out.json").read_text())["pinpoint"]
+    assert (found["value"], found["sample"], found["step"]) == (12, 10, None)

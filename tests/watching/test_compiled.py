@@ -101,6 +101,26 @@ def test_an_ordinary_step_never_waits(tmp_path):
     assert waits[5] == waits[-2]
 
 
+def test_a_step_that_is_compiled_whole_gets_the_same_graphs(tmp_path):
+    source = """
+        sizes = []
+        def backend(graph, inputs):
+            sizes.append(len(graph.graph.nodes))
+            return graph.forward
+        net = nn.Embedding(7, 2)
+        optimizer = torch.optim.Adam(net.parameters())
+        @torch.compile(backend=backend)
+        def step(ids):
+            loss = net(ids).square().sum()
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+        for ids in DataLoader(torch.arange(80) % 7, 4): step(ids)
+        print(sizes, net.weight.tolist())
+    """
+    done, report = triage(tmp_path, source)
+    assert done.stdout == run_alone(tmp_path / "train.py").stdout != ""
+    assert (report["attempts"][0]["steps"], report["notes"]) == (20, [])
+
+
 GUARDED = """
 import cudatriage
 from torch.utils.checkpoint import checkpoint

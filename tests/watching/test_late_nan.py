@@ -101,6 +101,16 @@ def test_the_random_state_comes_back_with_accumulated_batches_that_are_read_ahea
     first, found = job.first["pinpoint"], job.replay()
     assert first["step"] > 5 and first["batch"][0] in job.bad_step["samples"]
     assert is_from(found, "forward") and found["replay"]["failed_step"] == first["step"]
+    assert found["replay"]["verdict"] is None  # chance made it, and no batch is at fault
+
+
+def test_a_job_with_no_loader_draws_the_same_data_again(tmp_path):
+    job = Job(
+        tmp_path, loader="rows[torch.randint(240, (1,))] for _ in range(9999)", extra=IN_BACKWARD
+    )
+    found = job.replay()
+    assert job.bad_step["step"] > 5 and job.last["attempts"][0]["steps"] == 5
+    assert is_from(found, "extra") and found["origin"]["step"] == job.bad_step["step"]
 
 
 def test_weights_on_which_earlier_batches_fail_too_have_diverged(tmp_path):

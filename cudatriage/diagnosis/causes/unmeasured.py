@@ -12,7 +12,7 @@ from cudatriage.probe.protocol.records import Finding, JobSettings
 OF_A_LOG = """
     diverged overflowed first_steps first_epoch late peer_raised first_dead_test
 """.split()
-_OF_THE_WAY = "origin_through_weights overflow masked origin_dtype".split()
+_OF_THE_WAY = "origin_through_weights origin_from_batch overflow masked origin_dtype".split()
 _OF_THE_ORIGIN = """
     origin_op origin_library origin_before origin_after origin_effect origin_backward
     entered_as entered_at looked_up_at table_entry

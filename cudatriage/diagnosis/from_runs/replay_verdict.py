@@ -48,13 +48,15 @@ def _with_verdict(replay: Replay, found: Finding, crash: Finding | None) -> Repl
     pin = found.pinpoint
     if replay.failed_in == "update":
         return replay
-    is_weightless = pin.arrived_bad or found.facts.origin_through_weights is False
+    is_in_data = pin.arrived_bad or found.facts.origin_in is not None
+    is_weightless = is_in_data or found.facts.origin_through_weights is False
     if replay.failed_step != replay.step:  # a batch that once passed fails on these weights
         return dataclasses.replace(replay, verdict=None if is_weightless else "divergence")
     if not is_weightless and crash and _had_climbed(crash.pinpoint) and replay.weights != "own":
         return dataclasses.replace(replay, verdict="divergence")
-    is_data = pin.batch is not None and (is_weightless or replay.steps_passed > 0)
-    return dataclasses.replace(replay, verdict="data" if is_data and _is_traced(pin) else None)
+    is_from_batch = is_in_data or found.facts.origin_from_batch
+    is_data = is_from_batch and (is_weightless or replay.steps_passed > 0)
+    return dataclasses.replace(replay, verdict="data" if is_data else None)
 
 
 def _undated(found: Finding) -> Finding:

@@ -101,7 +101,9 @@ def _violation(bad: BadLookup, call: KeptCall, stack: LiveFrames) -> Violation:
     )
     code = source_line(place.file, place.line) if place.file else None
     user_frame = Frame(place.file, place.line, None, code) if place.file else None
-    site = CallSite(user_frame, place.step, frames, variable=_variable(bad, code))
+    # An old compiler may take the hooks off every optimizer, so no step is counted.
+    step = place.step or (0 if torch_compat.VERSION >= (2, 4) else None)
+    site = CallSite(user_frame, step, frames, variable=_variable(bad, code))
     site.objects = JobObjects.of(stack, running_modules(stack))
     if place.library is not None:
         site.library_frame = Frame(*place.library, source_line(*place.library[:2]), user=False)

@@ -193,6 +193,7 @@ class _Walk:
         version = element.ref.version
         overflow = _is_overflow(output)
         path.facts.overflow, path.facts.origin_through_weights = overflow, version.through_weights
+        path.facts.origin_from_batch = version.from_batch
         path.facts.origin_dtype = dtype_name(element.ref.geometry.dtype)
         # Numbers grow too large because of the weights, whichever sample was passing through.
         if severity(output.value) != FINITE and not (overflow and version.through_weights):

@@ -8,6 +8,7 @@ has not been reached yet.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import struct
@@ -53,7 +54,7 @@ class Readings:
         elif self.outlast_device:
             reading = StepReading(step, name, self._copied(number.detach()))
         else:
-            reading = StepReading(step, name, number.detach().clone().item)
+            reading = StepReading(step, name, functools.cache(number.detach().clone().item))
         self.recent.append(reading)
         return reading
 

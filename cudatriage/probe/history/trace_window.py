@@ -46,6 +46,7 @@ def _locked(method: Method) -> Method:
 class TraceWindow:
     def __init__(self, history: JobHistory, note: Callable[[str], None]) -> None:
         self.is_open = False
+        self.has_seen_compile = False  # an old torch shows that only once compiled code has run
         self.on_change: Callable[[], None] = lambda: None
         self.alarms: collections.deque[Alarm] = collections.deque(maxlen=3)
         self._history, self._note = history, note
@@ -216,7 +217,7 @@ class TraceWindow:
 
     def _must_stand_aside(self) -> bool:
         """Whether the job has a compiled model, which would run eagerly under a tracer."""
-        return self._may_compile and torch_compat.has_compiled()
+        return self._may_compile and (self.has_seen_compile or torch_compat.has_compiled())
 
     def _hook_modules(self) -> None:
         if self._module_hook is None and not self._must_stand_aside():
@@ -254,6 +255,7 @@ def _cover_compile() -> None:
     @functools.wraps(compile_model)
     def close_and_compile(*args: Any, **options: Any) -> Any:
         for window in list(_windows):
+            window.has_seen_compile = True
             window.close()
         return compile_model(*args, **options)
 

@@ -123,7 +123,7 @@ class Training:
             return
         # In half precision a finite gradient is no promise: Adam's eps is 0 there.
         self._is_suspect = self._has_sparse_gradient or weights[0].element_size() < 4
-        if self.non_finite_since is None and not float(latest.largest) < HUGE:
+        if self.non_finite_since is None and not (latest.reading.read() or 0) < HUGE:
             self._is_suspect = True
             self.test_all_weights()
 

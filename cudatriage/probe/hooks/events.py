@@ -9,6 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import torch_compat
+
 T = TypeVar("T")
 
 
@@ -25,6 +27,7 @@ class Topic(Generic[T]):
     def subscribe(self, handler: Callable[[T], object]) -> None:
         self._handlers.append(handler)
 
+    @torch_compat.hide_from_dynamo  # or a step that is compiled whole would compile our handlers
     def publish(self, event: T) -> None:
         for handler in self._handlers:
             handler(event)

@@ -157,7 +157,9 @@ def _has_kernel(op: Op, key: str) -> bool:
 
 def _call_backend(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     keys = functools.reduce(operator.or_, map(torch_compat.keys_of, tensors_in(args, kwargs)))
-    key = torch_compat.resolve_key(op, (keys & _BELOW).highestPriorityTypeId())
+    # The compiler's fake tensors claim a real device, and have no memory there.
+    backend = _Key.Meta if torch_compat.runs_as_meta() else (keys & _BELOW).highestPriorityTypeId()
+    key = torch_compat.resolve_key(op, backend)
     return torch_compat.call_at_key(op)(key, *args, **kwargs)
 
 

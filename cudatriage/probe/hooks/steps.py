@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .. import torch_compat
 from ..context.stack import walk
 from ..tensors import is_dense
 from ..thread_state import state
@@ -84,6 +85,7 @@ def _hook_backward() -> None:
     torch.autograd.backward = remembering_backward
 
 
+@torch_compat.hide_from_dynamo
 def _is_loss(value: Any) -> bool:
     if not isinstance(value, Tensor) or not is_dense(value):
         return False

@@ -206,6 +206,7 @@ class Measurements(JobSettings):
     masked: bool = False  # the origin made NaN of a mask's -inf
     origin_dtype: str | None = None
     origin_through_weights: bool | None = None
+    origin_from_batch: bool | None = None  # a loader's tensors had a part in it
     coarse: bool = False  # part of the path was judged by whole tensors
     unseen_write: bool = False  # NumPy, say, wrote the value
     device_unsure: bool = False  # on the CPU, its tensors may or may not stand for the GPU's

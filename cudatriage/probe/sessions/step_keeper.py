@@ -75,7 +75,7 @@ class StepKeeper:
             return
         self._unread.append(latest)
         # A job that has read a NaN loss for itself is not healthy, so this may wait.
-        if self._bad is None and not latest.largest.is_cpu and training.has_bad_loss():
+        if self._bad is None and latest.reading.read() is None and training.has_bad_loss():
             latest.largest.item()
         self._read_gradients(may_touch_device=True)
 
@@ -158,7 +158,7 @@ class StepKeeper:
         if not moments or (moments[0].step >= step and len(moments) == REMEMBERED_BATCHES):
             return ()
         batches = filter(None, (m.batch for m in _of_last_loader(self._moments_of(step, step))))
-        samples = tuple(index for batch in batches for index in batch.indices or ())
+        samples = tuple(dict.fromkeys(index for each in batches for index in each.indices or ()))
         return samples if len(samples) <= MOST_SAMPLES else ()
 
     def complete(self, finding: Finding) -> Finding:
@@ -176,14 +176,16 @@ class StepKeeper:
         if self._bad is not None and self._bad.reading.step >= pin.step:
             self._bad = None
             self._discard()
-        self._has_told = True
+        self._has_told, step = True, pin.step
         if pin.origin or pin.arrived_bad:
             self._discard()
         elif self._path is None and self._bad is None:
             self._save(pin.step, has_its_weights=is_alive)
+        if self._bad is not None and not (pin.origin or pin.arrived_bad):
+            pin = dataclasses.replace(pin, batch=None, source=None)  # any batch would have failed
         if self._bad is not None and facts.bad_weight and facts.poisoned_at is None:
             facts = dataclasses.replace(facts, poisoned_at=self._bad.reading.step)
-        history, bad_step = (self._bad and self._lead_up) or self._describe(pin.step)
+        history, bad_step = (self._bad and self._lead_up) or self._describe(step)
         bad_step = dataclasses.replace(bad_step, can_replay=self._path is not None)
         pin = dataclasses.replace(pin, history=history, bad_step=bad_step)
         return dataclasses.replace(finding, pinpoint=pin, facts=facts)

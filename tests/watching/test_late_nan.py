@@ -104,9 +104,13 @@ def test_the_random_state_comes_back_with_accumulated_batches_that_are_read_ahea
     assert found["replay"]["verdict"] is None  # chance made it, and no batch is at fault
 
 
-def test_a_job_with_no_loader_draws_the_same_data_again(tmp_path):
+@pytest.mark.parametrize("draw", ["torch.randint(240, (1,))", "[numpy.random.randint(240)]"])
+def test_a_job_with_no_loader_draws_the_same_data_again(tmp_path, draw):
     job = Job(
-        tmp_path, loader="rows[torch.randint(240, (1,))] for _ in range(9999)", extra=IN_BACKWARD
+        tmp_path,
+        loader=f"rows[{draw}] for _ in range(9999)",
+        set_up="import numpy; numpy.random.seed(1)",
+        extra=IN_BACKWARD,
     )
     found = job.replay()
     assert job.bad_step["step"] > 5 and job.last["attempts"][0]["steps"] == 5

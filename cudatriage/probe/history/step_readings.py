@@ -22,6 +22,7 @@ from .. import torch_compat
 from .pinned_memory import allocate
 
 SLOTS = 1024
+FEW_ELEMENTS = 2**17  # joining these takes less time than starting an op for each tensor
 _FLOAT = struct.Struct("f")
 _MARK = b"\xa5\x5a\xc3\xfc"  # a huge negative number, which no job will happen on
 Name = Literal["loss", "largest_grad", "largest_weight"]
@@ -85,6 +86,8 @@ class Readings:
 def largest_magnitude(tensors: list[Tensor]) -> Tensor:
     """The largest absolute value in dense tensors, or NaN if any is. A 2-norm could overflow."""
     with torch.no_grad():
+        if all(each.is_cpu for each in tensors) and sum(map(Tensor.numel, tensors)) <= FEW_ELEMENTS:
+            return Tensor.max(torch_compat.flatten_tensors(tensors).abs())
         if tensors[0].is_cpu:  # where this norm takes thirty times as long
             ends = [end for each in tensors for end in torch.aminmax(each)]
         else:

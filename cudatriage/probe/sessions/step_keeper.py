@@ -22,9 +22,9 @@ from collections.abc import Callable
 from ..capsule import saved_step
 from ..capsule.saved_step import Moment
 from ..explain.lookup import JobHistory
-from ..history import random_state
 from ..history.batches import REMEMBERED_BATCHES, Batch
 from ..history.host_weights import HostWeights
+from ..history.random_state import RandomStates
 from ..history.step_readings import SLOTS, largest_magnitude
 from ..history.training import GradientReading
 from ..protocol.debug_log import tolerated
@@ -52,6 +52,7 @@ class StepKeeper:
         self._saves_left = MOST_SAVES if is_wanted else 0
         self._moments: collections.deque[Moment] = collections.deque(maxlen=REMEMBERED_BATCHES)
         self._unread: collections.deque[GradientReading] = collections.deque(maxlen=SLOTS)
+        self._random = RandomStates()
         self._bad: GradientReading | None = None  # the first, unless the job has recovered
         self._frozen: list[Moment] | None = None  # as they were then
         self._lead_up: tuple[tuple[Series, ...], BadStep] | None = None  # likewise
@@ -63,7 +64,7 @@ class StepKeeper:
         atexit.register(self._exiting)
 
     def batch_added(self, batch: Batch) -> None:
-        self._moments.append(Moment(self._training.steps, random_state.current(), batch))
+        self._moments.append(Moment(self._training.steps, self._random.current(), batch))
 
     def before_update(self) -> None:
         training = self._training
@@ -83,7 +84,7 @@ class StepKeeper:
         """With no loader, the random state is all that a step's data can be drawn from again."""
         steps = self._training.steps
         if not self._moments or self._moments[-1].batch is None:
-            self._moments.append(Moment(steps, random_state.current(), None))
+            self._moments.append(Moment(steps, self._random.current(), None))
         if self._keeps_on_host and self._bad is None:
             self._keeps_on_host = False  # for good, if anything below raises
             self._keeps_on_host = self._copy_weights(steps)

@@ -68,7 +68,9 @@ def draws_of(loader: Any, seconds: float = SAMPLING_SECONDS) -> Draws:
     counts = [getattr(s, name, 0) for s in chain for name in ("num_replicas", "num_processes")]
     is_distributed = world_size > 1 and world_size in counts
     is_batched = loader.batch_sampler is not None
-    sizes = (each.batch_size for each in chain if isinstance(each, data.BatchSampler))
+    # One that only wraps another, as to skip the batches before a resume, may have no size.
+    batchers = (each for each in chain if isinstance(each, data.BatchSampler))
+    sizes = filter(None, (getattr(each, "batch_size", None) for each in batchers))
     batch_size = next(sizes, None) if is_batched else 1
     if batch_size and all(type(each).__module__.startswith(_READ_OFF) for each in chain):
         drawn = (

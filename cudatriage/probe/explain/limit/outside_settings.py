@@ -18,7 +18,7 @@ from ...protocol.limit_setting import LimitSetting
 from .scopes import span_of
 
 Keys = tuple[Any, ...]
-LARGEST_FILE = 1 << 20
+LARGEST_FILE = 1 << 18  # anything larger is data, such as a tokenizer's vocabulary
 _TOML_TABLE = re.compile(r"\s*\[+([^\]=]+)\]+\s*(?:#.*)?$")
 _TOML_NUMBER = re.compile(r"\s*([\w.\"'-]+)\s*=\s*(\d[\d_]*)\s*(?:#.*)?$")
 
@@ -58,6 +58,7 @@ def config_key(keys: Keys, value: int, is_list: bool) -> LimitSetting | None:
         (file, entry)
         for file in list(constructions.config_files)
         if file not in imported and os.path.isfile(file) and os.path.getsize(file) < LARGEST_FILE
+        if keys and any(str(keys[-1]) in line for line in linecache.getlines(file))
         for entry in _entries(file)
         if (entry.value, entry.is_list) == (value, is_list) and _ends_alike(entry.keys, keys)
     ]
@@ -112,7 +113,7 @@ def _python_entries(file: str, node: Any, keys: Keys) -> Iterator[ConfigEntry]:
                 yield from _python_entries(file, statement.value, keys)
             elif isinstance(statement, ast.Assign):
                 children.append((ast.unparse(statement.targets[0]), statement.value))
-    elif isinstance(node, ast.Name):  # `num_classes=num_classes`, from the top of the same file
+    elif isinstance(node, ast.Name) and file.endswith(".py"):  # a name from the top of the file
         tops = (each for each in _entries_at_top(file) if each.keys == (node.id,))
         yield from (each._replace(keys=keys) for each in tops)
     elif isinstance(node, ast.Call):

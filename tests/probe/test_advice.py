@@ -97,6 +97,13 @@ CASES = {
         "Otherwise correct sample 21",
         ("-3 if", "3 if"),
     ),
+    "an id a little past sparse ones": (
+        classifier(
+            "42 if i == 21 else i % 4 * 12", "rows_ = 37", "nn.Embedding(rows_, 2)(y); y *= 0"
+        ),
+        "Raise rows_ from 37 to at least 43",
+        ("rows_ = 37", "rows_ = 43"),
+    ),
     "a subtraction": (classifier("i % 4 - 1"), "remove the subtraction", ("i % 4 - 1", "i % 4")),
     "one bad row": (
         classifier("77 if i == 21 else i % 4"),

@@ -96,7 +96,10 @@ class Mismatch:
     @property
     def are_strays(self) -> bool:
         """Whether a few bad values lie far out, or apart from valid ones that fill the limit."""
-        is_apart = self.limit not in self.bad_values and self.fills_the_limit
+        # Ids are often sparse, so a new one a little past the rest is no sign of damage.
+        is_apart = (
+            self.terms.is_label and self.limit not in self.bad_values and self.fills_the_limit
+        )
         is_far = all(not 0 <= value < 2 * self.limit for value in self.bad_values)
         return (is_apart or is_far) and self.are_few
 

@@ -290,6 +290,8 @@ def _damaged_records(found: Mismatch) -> Cause | None:
         f"{found.limit - 1}, and the rest of the data fits."
     )
     fix = f"Correct or drop {_bad_records(found)}.{found.terms.how_to_list if count > 1 else ''}"
+    if found.terms.origin_in == "dataset":
+        fix += f" If that data is as meant, correct the code at {found.terms.origin_at} instead."
     rejected = [changes.raise_limit(found)]
     return _for_a_person("bad-data", summary, fix, "what the bad records should hold", rejected)
 
@@ -309,8 +311,9 @@ def _splits_differ(found: Mismatch) -> Cause | None:
     other = next((split for split in fitting if split.read >= census.read), None)
     is_a_count = setting and setting.counts == "distinct"
     has_counted_other = setting is not None and is_a_count and setting.value == found.limit
-    is_dense = census.distinct == found.values[-1] + 1
-    if other is None and not (has_counted_other and is_dense):
+    # A split that numbers its own values has no gaps. It may keep 0 for padding.
+    is_dense = (census.distinct or 0) >= (census.max or 0)
+    if not is_dense or (other is None and not has_counted_other):
         return None
     own, theirs = census.name or "This split", (other and other.name) or "the data that was counted"
     high, limit = found.values[-1], found.limit

@@ -77,7 +77,8 @@ class _SplitFile:
         rows = [row for row in rows if len(row) > 1 or parts[row[0]].strip()]
         rows = [row for row in rows if not parts[row[0]].startswith("#")]
         names = [str(n + 1) for n in range(max(map(len, rows), default=0))]
-        first = [parts[at] for at in rows[0]] if len(rows) > 1 else []
+        is_a_list = len(names) == 1 and self.path.endswith(".txt")  # such as one word a line
+        first = [parts[at] for at in rows[0]] if len(rows) > 1 and not is_a_list else []
         below = {parts[at] for row in rows[1:200] for at in row} - {""}
         if first and not any(re.fullmatch(r"[-+.\de]*\d", text) or text in below for text in first):
             names[: len(first)] = [unquoted(text).strip("\ufeff ") for text in first]

@@ -94,7 +94,7 @@ CASES = {
     ),
     "a negative id in one row": (
         classifier("-3 if i == 21 else 0", step="nn.Embedding(4, 2)(y)"),
-        "Otherwise correct sample 21",
+        "Correct or drop sample 21",
         ("-3 if", "3 if"),
     ),
     "an id a little past sparse ones": (

@@ -191,7 +191,7 @@ CASES = {
     "torch_geometric": (GRAPHS, "edge_index from 0 to 2", (" + (n == 7)", "")),
     "monai": (
         SEGMENTS.format(value=3, **MONAI),
-        "Raise the network's out_channels from 3 to at least 4",
+        "real class: raise the network's out_channels from 3 to at least 4",
         ("out_channels=3", "out_channels=4"),
     ),
     "monai.losses": (
@@ -205,7 +205,7 @@ CASES = {
         ("'multiclass'", "'multiclass', ignore_index=255"),
     ),
     "torchvision": (DETECTOR, "num_classes from 3 to at least 4, counting the", ("=3)", "=4)")),
-    "timm": (TIMM, "Raise the model's num_classes from 3 to at least 4", ("=3)", "=4)")),
+    "timm": (TIMM, "Raise num_classes from 3 to at least 4", ("=3)", "=4)")),
 }
 
 

@@ -371,7 +371,8 @@ def _too_few(found: Mismatch) -> Cause | None:
         )
         question = f"whether {found.value} is a real class"
         return _for_a_person("label-range", summary, fix, question, [raising])
-    if terms.is_label and found.census is None and not terms.class_count:
+    lacks_background = terms.is_detector and high == found.limit
+    if terms.is_label and found.census is None and not (terms.class_count or lacks_background):
         may_count_from_1 = found.values[0] > 0 and high == found.limit and not found.reserved
         fix = (
             "Only this batch was seen, so first count the labels in all of the data."

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils.data import get_worker_info
 
+from . import torch_compat
 from .protocol import debug_log
 
 ANALYSIS_SECONDS = 120
@@ -31,6 +32,17 @@ state = _State()
 
 def in_loader() -> bool:
     return state.loading or get_worker_info() is not None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep our own ops from the checks, the tracer and the job's modes."""
+    was_ours, state.ours = state.ours, True
+    try:
+        with torch_compat.without_dispatch_modes():
+            yield
+    finally:
+        state.ours = was_ours
 
 
 def run_apart(work: Callable[[], None], purpose: str, note: Callable[[str], None]) -> None:

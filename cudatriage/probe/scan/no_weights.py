@@ -10,14 +10,13 @@ a made-up value. Such a value can mislead in three ways, and each is listed as l
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import time
 import types
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -37,7 +36,7 @@ from ..libraries import weightless_loading
 from ..protocol.records import LeftOut, NoWeights, Record
 from ..replacing import Function, replace_method
 from ..tensors import is_dense
-from ..thread_state import in_loader, state
+from ..thread_state import in_loader, state, unobserved
 from ..torch_compat import Op
 from . import data_state
 from .hollow import MOST_FOR_FLOATS, HollowMode, hollow, made_up_shapes, made_up_values
@@ -181,7 +180,7 @@ class Weights:
         if self._earlier_data is None and not state.ours:
             self._earlier_data = set()
             held = JobObjects.of(job_stack(), []).instances("Dataset")
-            with _as_ours():
+            with unobserved():
                 self._earlier_data = set(map(_digest, [*self._known_datasets(), *held]))
 
     def may_have_made(self, dataset: Any) -> bool:
@@ -225,16 +224,6 @@ def _make_hollow(weight: Tensor) -> None:
 
 def _digest(dataset: Any, on_tensor: Callable[[Tensor], None] = lambda tensor: None) -> int:
     return data_state.digest(types.SimpleNamespace(dataset=dataset, collate_fn=None), on_tensor)
-
-
-@contextlib.contextmanager
-def _as_ours() -> Iterator[None]:
-    was_ours, state.ours = state.ours, True
-    try:
-        with torch_compat.without_dispatch_modes():
-            yield
-    finally:
-        state.ours = was_ours
 
 
 def _place(file: str, line: int) -> str:

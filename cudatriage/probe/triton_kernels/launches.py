@@ -6,7 +6,6 @@ runs as usual, and a copy of the launch is interpreted only where there is a rea
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -19,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import torch_compat
 from ..checks.checker import check_call, is_capturing
 from ..checks.kernel_requirement import KernelRequirement
 from ..checks.violation import Call
@@ -29,7 +27,7 @@ from ..protocol.debug_log import tolerated
 from ..replacing import Function, replace_method
 from ..startup.imports import after_import
 from ..tensors import first_true, whole_storage
-from ..thread_state import state
+from ..thread_state import state, unobserved
 from .arguments import KernelLaunch, Pointer
 
 if TYPE_CHECKING:
@@ -70,7 +68,7 @@ class HostLaunches:
         self._note_change(_INTERPRETED)
         for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*args, **options)
-        with _unobserved():
+        with unobserved():
             launch = KernelLaunch.of(kernel, grid, args, options)
         try:
             outcome = checked_interpreter().run(launch)
@@ -127,7 +125,7 @@ class DeviceLaunches:
     def _run(self, run: Function, kernel: Any, /, *args: Any, **options: Any) -> Any:
         launch = None
         if not (options.get("warmup") or state.ours or is_capturing()):
-            with tolerated("save a Triton launch"), _unobserved():
+            with tolerated("save a Triton launch"), unobserved():
                 launch = KernelLaunch.of(kernel, options["grid"], args, options, _saved_pointer)
         try:
             result = run(kernel, *args, **options)
@@ -136,7 +134,7 @@ class DeviceLaunches:
                 self._explain(launch, Call(launch.name, args, options))
             raise
         if launch is not None and installation.window.is_open and installation.window.alarms:
-            with tolerated("interpret an unusual Triton launch"), _unobserved():
+            with tolerated("interpret an unusual Triton launch"), unobserved():
                 self._look_at(launch)
         return result
 
@@ -207,17 +205,6 @@ def _certain_fault(launch: KernelLaunch) -> Iterator[Outcome | str | None]:
     )
 
 
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Keep our own ops from the checks, the tracer and the job's modes."""
-    was_ours, state.ours = state.ours, True
-    try:
-        with torch_compat.without_dispatch_modes():
-            yield
-    finally:
-        state.ours = was_ours
-
-
 def _requirement(launch: KernelLaunch, outcome: Outcome) -> KernelRequirement:
     assert outcome.first is not None
     tensor = next((each.tensor for each in launch.pointers if each.name == outcome.source), None)
@@ -236,7 +223,7 @@ def _requirement(launch: KernelLaunch, outcome: Outcome) -> KernelRequirement:
 def _report(launch: KernelLaunch, outcome: Outcome, call: Call) -> None:
     """Hand the fault to the policy in force, which raises unless the job is to go on."""
     enforcement = None if state.ours else installation.enforcement_for(on_device=True)
-    with _unobserved():
+    with unobserved():
         need = _requirement(launch, outcome)
     if enforcement is not None:
         check_call(call, lambda *_: [need], enforcement, on_device=False)

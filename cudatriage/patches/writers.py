@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from cudatriage.patches.edited_job import CannotEdit, Cursor, EditedJob
 from cudatriage.patches.python_source import PythonSource, keyword, name_of, the_one
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
+from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Pinpoint
 from cudatriage.report import ProposedChange, Report
 
 _LOSS_FUNCTIONS, _LOSS_CLASSES = ("cross_entropy", "nll_loss"), ("CrossEntropyLoss", "NLLLoss")

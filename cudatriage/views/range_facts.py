@@ -3,8 +3,7 @@
 import itertools
 
 from cudatriage.probe.protocol.census import Census, FileDifference, Split
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
+from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Pinpoint
 from cudatriage.views import phrases
 from cudatriage.views.phrases import Aside, Code, Phrase, code, counted, phrase
 

@@ -7,8 +7,7 @@ import pytest
 from cudatriage.errors import TriageError
 from cudatriage.patches.edited_job import CannotEdit, EditedJob
 from cudatriage.patches.writers import Edit, written
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
+from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Pinpoint
 from cudatriage.report import ProposedChange
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cudatriage.probe.checks.requirement import Requirement
-from cudatriage.probe.data.held import LoaderParts
+from cudatriage.probe.data.datasets import LoaderParts
 from cudatriage.probe.history.batches import Batch, Field
 from cudatriage.probe.history.field_ranges import ValueCounts
 from cudatriage.probe.history.tracer import Tracer

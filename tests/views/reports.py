@@ -6,8 +6,16 @@ import types
 import typing
 
 from cudatriage.probe.protocol.census import Census, CensusSample, CensusValue
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Bin, Dataset, Frame, Link, Picture, Pinpoint, Series
+from cudatriage.probe.protocol.pinpoint import (
+    Bin,
+    Dataset,
+    Frame,
+    LimitSetting,
+    Link,
+    Picture,
+    Pinpoint,
+    Series,
+)
 from cudatriage.report import (
     Attempt,
     Audit,

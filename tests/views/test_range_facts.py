@@ -9,8 +9,7 @@ import torch
 from cudatriage import views
 from cudatriage.probe.explain import value_summary
 from cudatriage.probe.protocol.census import Census, CensusValue, FileDifference, Split
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Frame, SampleSource
+from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, SampleSource
 from cudatriage.probe.protocol.scan_results import FieldCheck
 from cudatriage.report import Audit, AuditLoader, Cause, Event, NextStep, Report
 from cudatriage.views.plots.tensor_plots import Window, census_bars

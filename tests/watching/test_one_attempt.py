@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from cudatriage.probe.data.held import LoaderParts
+from cudatriage.probe.data.datasets import LoaderParts
 from cudatriage.probe.history.batches import Batch, Field
 from cudatriage.probe.history.new_values import NewValueDetector
 from cudatriage.probe.hooks.events import Epoch

@@ -15,8 +15,7 @@ from pathlib import PureWindowsPath
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.fixes.mismatch import Mismatch
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Frame, Link
+from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Link
 from cudatriage.report import ProposedChange
 
 _MOST_SPARE_ROWS = 1000  # for each row that is used

@@ -6,8 +6,7 @@ from pathlib import PureWindowsPath
 
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.probe.protocol.census import Census, Split
-from cudatriage.probe.protocol.limit_setting import LimitSetting
-from cudatriage.probe.protocol.pinpoint import Pinpoint, SampleSource
+from cudatriage.probe.protocol.pinpoint import LimitSetting, Pinpoint, SampleSource
 
 _FEW_RECORDS = 3
 _SAMPLES_PER_CLASS = 20  # after which a class that has not appeared is taken not to occur

@@ -12,10 +12,9 @@ from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.fixes import changes
 from cudatriage.diagnosis.fixes.mismatch import Mismatch
 from cudatriage.probe.protocol.census import FileDifference
-from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint
+from cudatriage.probe.protocol.pinpoint import NAN_AS_INTEGER, Frame, Pinpoint
 from cudatriage.report import Cause, CauseId, ProposedChange
 
-_CAST_NAN = (-(2**63), -(2**31))
 _BLURRING_OPS = ("upsample", "grid_sampler", "avg_pool")
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
 _MOST_LISTED = 3
@@ -58,7 +57,7 @@ def _raw_scores(pin: Pinpoint, terms: Terms) -> Cause:
 def _missing_value(found: Mismatch) -> Cause | None:
     source, origin = found.source, found.pin.origin
     is_from_data = found.terms.origin_in or found.terms.arrived or source.cell is not None
-    if not (source.was_missing or (found.value in _CAST_NAN and is_from_data)):
+    if not (source.was_missing or (found.value in NAN_AS_INTEGER and is_from_data)):
         return None
     summary = f"{found.value} is what a missing value becomes when it is cast to an integer."
     if source.cell and origin is not None and not source.file_holds_value:

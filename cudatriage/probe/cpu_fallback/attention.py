@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..context.stack import is_user, walk
-from ..replacing import Function
-from ..startup.imports import after_import
+from ..replacing import Function, after_import
 from .patching import note, wrap
 
 _STOOD_IN = "torch's own attention stood in for FlashAttention or xformers."

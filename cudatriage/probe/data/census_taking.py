@@ -36,8 +36,7 @@ from ..scan.draws import draws_of
 from ..scan.recipe import LITERAL, MOST_SIZES, Argument, Recipe
 from ..tensors import on_host
 from . import fetcher
-from .datasets import loader_name, size_of
-from .held import LoaderParts
+from .datasets import LoaderParts, loader_name, size_of
 from .value_tally import ValueTally, values_in
 
 OWN_SECONDS, ALL_SECONDS = 2.5, 3.5  # for the split that failed, and for all of them

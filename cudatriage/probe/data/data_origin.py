@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ..context.job_objects import attributes
 from ..explain import batch_layout
-from ..explain.matching import Arrival
+from ..explain.batch_layout import Arrival
 from ..libraries.adapter import Read
 from ..libraries.adapters import ONLY_MOVE_VALUES
 from .contents import Wanted

@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 from ..context.job_objects import JobObjects
 from ..context.stack import source_line, walk
 from ..libraries.adapters import ask
-from ..protocol.pinpoint import Link, SampleSource, as_number
+from ..protocol.pinpoint import NAN_AS_INTEGER, Link, SampleSource, as_number
 from ..protocol.records import Finding
 from ..protocol.scan_results import BadSample
 from . import fetcher, preparation, syntax
@@ -43,7 +43,6 @@ from .value_count import Execution, making_statement
 
 CPU_SECONDS, SCAN_CPU_SECONDS = 2.5, 15.0
 MOST_DONORS = 3
-NAN_AS_INTEGER = (-(2**63), -(2**31))
 
 
 @dataclass(frozen=True)

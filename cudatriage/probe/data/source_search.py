@@ -14,22 +14,22 @@ from torch.utils.data import default_collate
 from ..checks.requirement import Requirement
 from ..context.job_objects import JobObjects
 from ..explain import batch_layout
+from ..explain.batch_layout import too_long
 from ..explain.value_path import ValuePath, delivered_input
 from ..history.batches import Batch
 from ..hooks.events import MappedFile
 from ..libraries import transformers_text
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
-from ..protocol.pinpoint import Link, Pinpoint, SampleSource
+from ..protocol.pinpoint import NAN_AS_INTEGER, Link, Pinpoint, SampleSource
 from ..protocol.records import Measurements
 from ..tensors import first_true, on_host
-from . import datasets, preparation, row_search, sample_reads, stored_arrays
+from . import datasets, preparation, row_search, sample_reads
 from .contents import Wanted
 from .data_origin import DataOrigin, data_origin
 from .dataset_trials import BadElement
 from .fetcher import CannotFetch
-from .long_sample import too_long
-from .record_search import NAN_AS_INTEGER, find_record, merged
+from .record_search import find_record, merged
 from .statement_walk import KEEPS_THE_UNIT
 from .table_cells import is_table
 
@@ -174,11 +174,11 @@ class SourceSearch:
         candidates = [(self.need.tensor, first_true(self.need.bad))]
         candidates += [(start.ref.tensor(), start.index)] if start and not start.ref.lost else []
         for tensor, index in candidates:
-            if found := stored_arrays.in_mapped_files(tensor, index, self.mapped_files):
+            if found := row_search.in_mapped_files(tensor, index, self.mapped_files):
                 self.source = found
                 return
-            self._add(ids=self.source.ids or stored_arrays.case_ids(tensor, index, self.job))
-            rows = stored_arrays.in_arrays(tensor, index, self.job)
+            self._add(ids=self.source.ids or row_search.case_ids(tensor, index, self.job))
+            rows = row_search.in_arrays(tensor, index, self.job)
             for name, row in rows[:1]:
                 places = (", ".join(map(str, (at, *index[1:]))) for _, at in rows)
                 self._add(entries=tuple(f"{each[0]}[{at}]" for each, at in zip(rows, places)))

@@ -40,7 +40,7 @@ from ..history.op_traits import (
 )
 from ..tensors import Index, equal
 from . import batch_layout
-from .matching import Sample
+from .batch_layout import Sample
 
 NOBODY, MIXED = -1, -2
 MOST_SECONDS = 30  # through a large model the reruns add up, and the origin must not wait for them

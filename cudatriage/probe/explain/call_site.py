@@ -31,9 +31,9 @@ from ..context.stack import (
 from ..libraries.adapters import ask
 from ..tensors import FINITE, worst
 from ..thread_state import run_apart
+from .batch_layout import batch_in_use
 from .limit.limit_path import LimitStart
 from .lookup import JobHistory
-from .matching import batch_in_use
 
 MOST_FRAMES = 60
 

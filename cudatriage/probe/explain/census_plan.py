@@ -29,8 +29,8 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import is_a
 from ..context.stack import tree_of
-from ..data.held import LoaderParts
-from ..data.stored_arrays import in_arrays
+from ..data.datasets import LoaderParts
+from ..data.row_search import in_arrays
 from ..history.batches import Batch
 from ..history.field_ranges import is_integer
 from ..history.op_log import Geometry, LoggedOp, OpLog, OpSite, Ref, refs_in
@@ -40,9 +40,9 @@ from ..protocol.pinpoint import Frame
 from ..scan.cutting import Cutter
 from ..scan.recipe import Argument, Input, Step, StepOutput
 from ..tensors import Index, Path, equal, first_true, is_dense, leaves, whole_storage
+from .batch_layout import Arrival
 from .input_elements import Element
 from .lookup import JobHistory
-from .matching import Arrival
 from .value_path import whole_way
 
 Way = list[tuple[Element, Optional[LoggedOp]]]

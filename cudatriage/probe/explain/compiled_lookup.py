@@ -34,8 +34,8 @@ from ..hooks.graphs import GraphNode
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Frame
 from ..tensors import equal, map_arguments, whole_storage
+from .batch_layout import find_arrival
 from .limit.limit_path import LimitStart
-from .matching import find_arrival
 
 MOST_EARLIER_CALLS = 16
 

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from ..capsule.store import save_capsule
-from ..checks.kernel_requirement import KernelRequirement
 from ..checks.requirement import Requirement
-from ..checks.violation import CallSite, Violation
+from ..checks.violation import CallSite, KernelRequirement, Violation
 from ..context.settings_in_use import add_own_settings
 from ..data import datasets
 from ..data.census_taking import as_census, take_census
-from ..data.held import LoaderParts
+from ..data.datasets import LoaderParts
 from ..data.source_search import SourceSearch
 from ..data.value_tally import ValueTally
 from ..history.batches import Batch, as_numbers
@@ -23,8 +22,8 @@ from ..hooks.events import Epoch
 from ..libraries.adapters import ask
 from ..protocol.census import Census
 from ..protocol.debug_log import tolerated
+from ..protocol.identity import rank_and_world_size
 from ..protocol.pinpoint import Family, Pinpoint
-from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Finding, Measurements
 from ..tensors import Index, dtype_name, first_true, number, on_host
 from ..thread_state import run_apart

@@ -15,7 +15,7 @@ from ..checks.violation import Violation
 from ..context.stack import LiveFrames, failed_stack
 from ..data import fetcher
 from ..data.contents import Wanted, snapshot
-from ..data.held import LoaderParts
+from ..data.datasets import LoaderParts
 from ..history.batches import as_numbers
 from ..hooks import events
 from ..protocol.pinpoint import Frame

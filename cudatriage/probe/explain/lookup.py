@@ -27,7 +27,7 @@ from ..protocol.pinpoint import Frame, Link, Pinpoint
 from ..protocol.records import Measurements
 from ..tensors import FINITE, Path, first_true, is_dense, non_finite, number, on_host, worst
 from ..thread_state import run_apart
-from .matching import Arrival, find_arrival
+from .batch_layout import Arrival, find_arrival
 from .value_path import Hop, ValuePath, trace_back
 
 LONGEST_CHAIN = 8

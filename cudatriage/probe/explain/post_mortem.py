@@ -23,9 +23,9 @@ from ..history.recent_arguments import Slot, Summary
 from ..protocol.pinpoint import Frame, format_number
 from ..tensors import equal, first_true, number, whole_storage
 from . import batch_layout
+from .batch_layout import sample_at
 from .investigation import Investigation
 from .lookup import JobHistory
-from .matching import sample_at
 
 RECENT_BATCHES = 8  # the host runs a few steps ahead of the device
 NOT_IN_THE_COPIES = "None of the copies of recent ops' arguments holds a bad value, or can be read."

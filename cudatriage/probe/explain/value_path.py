@@ -34,8 +34,8 @@ from ..history.op_traits import can_rerun, data_inputs, overwritten, traits
 from ..protocol.records import Measurements
 from ..tensors import FINITE, INFINITE, NAN, Index, dtype_name, equal, severity
 from .attribution import SampleAttribution
+from .batch_layout import Arrival, Sample
 from .input_elements import Element, OutputElement, finite_source, non_finite_source, reproduces
-from .matching import Arrival, Sample
 
 LONGEST_WALK, LONGEST_WAY = 20_000, 100
 _LOOKS_UP = ("index", "index_select", "gather", "take")

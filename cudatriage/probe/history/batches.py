@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from .. import torch_compat
 from ..data import fetcher
-from ..data.held import LoaderParts
+from ..data.datasets import LoaderParts
 from ..hooks.events import Delivery, Epoch
 from ..tensors import Path, leaves
 

@@ -17,8 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from .. import torch_compat
 from ..protocol.debug_log import tolerated
-from ..replacing import Function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_method
 from .events import Topic
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)

@@ -15,8 +15,8 @@ from ..checks.requirement import Requirement
 from ..context.names import module_path, running_modules, variable_name
 from ..context.stack import LiveFrames, describe, failed_stack, is_user
 from ..protocol import identity
+from ..protocol.identity import rank_and_world_size
 from ..protocol.pinpoint import Frame, Pinpoint
-from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Finding, Measurements
 from ..tensors import dtype_name, first_true, number, on_host
 from .steps_and_batches import RecentBatches, StepCount

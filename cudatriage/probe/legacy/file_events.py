@@ -10,8 +10,7 @@ import os
 import sys
 from typing import Any, Callable, Mapping
 
-from ..replacing import Function, NativeReplacement, replace_function
-from ..startup.imports import after_import
+from ..replacing import Function, NativeReplacement, after_import, replace_function
 
 Listeners = Mapping[str, Callable[..., None]]
 

@@ -14,8 +14,7 @@ from ..context.job_objects import JobObjects, attributes, is_a
 from ..context.names import is_dense_tensor
 from ..hooks.events import file_opened
 from ..protocol.records import JobSettings
-from ..replacing import Function, replace_function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_function, replace_method
 from ..tensors import equal, first_true
 from .adapter import Adapter, is_from
 

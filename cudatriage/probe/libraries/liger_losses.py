@@ -13,8 +13,7 @@ from ..checks.checker import CheckScope, check_call, is_capturing
 from ..checks.requirement import Requirement
 from ..checks.violation import Call
 from ..protocol.debug_log import tolerated
-from ..replacing import Function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_method
 from ..tensors import is_plain
 from ..thread_state import state
 from .adapter import Adapter

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..protocol.debug_log import tolerated
-from ..startup.imports import after_import
+from ..replacing import after_import
 
 
 def from_newest_checkpoint(say: Callable[[str], None]) -> None:

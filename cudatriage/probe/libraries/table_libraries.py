@@ -12,8 +12,7 @@ from typing import Any
 
 from ..context.job_objects import is_a
 from ..hooks.events import file_opened
-from ..replacing import Function, replace_function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_function, replace_method
 from .adapter import Adapter, Read, TextForm
 
 MOST_CELLS = 1_000_000

@@ -10,8 +10,7 @@ from typing import Any
 
 from ..protocol.records import Change
 from ..protocol.settings import NO_UPLOADS
-from ..replacing import Function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_method
 from ..startup.recorder import Recorder
 
 # HF_HUB_OFFLINE would stop the job's downloads too.

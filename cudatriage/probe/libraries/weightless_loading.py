@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ..context.stack import LiveFrames, package_of
-from ..replacing import Function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_method
 
 LOAD_ON_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # only that one treats hollow tensors as hollow
 MOST_NEW_TOKENS = 2  # the second shows a step that uses the cache

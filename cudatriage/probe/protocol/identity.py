@@ -1,9 +1,12 @@
-"""Who this process is: its job and its program, as launchers tell them."""
+"""Who this process is: its job, its program and its rank, as launchers and torch tell them."""
 
 from __future__ import annotations
 
 import os
 import sys
+from typing import Any
+
+from .debug_log import tolerated
 
 JOB_VARIABLE = "CUDATRIAGE_JOB"
 PARENT_VARIABLE = "CUDATRIAGE_PARENT"
@@ -20,6 +23,14 @@ LAUNCHERS = """
     torchrun torch.distributed.run torch.distributed.launch accelerate accelerate-launch
     accelerate.commands.launch deepspeed
 """.split()
+# The innermost launcher first: under Slurm, one task can hold a whole node of ranks.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_group: tuple[int, int] | None = None  # kept, so that the rank outlasts destroy_process_group
 
 
 def host() -> str:
@@ -68,3 +79,22 @@ def requeues() -> int:
     """How often the scheduler has started the job afresh."""
     count = os.environ.get("SLURM_RESTART_COUNT", "")
     return int(count) if count.isdecimal() else 0
+
+
+def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
+    """As torch.distributed knows them, or until then as the launcher tells them."""
+    told = ((os.environ.get(rank, ""), os.environ.get(size, "")) for rank, size in _RANK_VARIABLES)
+    numbers = (
+        (int(rank), int(size)) for rank, size in told if rank.isdecimal() and size.isdecimal()
+    )
+    return process_group() or next(numbers, None) or (None, None)
+
+
+def process_group() -> tuple[int, int] | None:
+    global _group
+    distributed: Any = sys.modules.get("torch.distributed")
+    with tolerated("ask torch for the rank"):
+        # It may be half imported, or missing from this build.
+        if hasattr(distributed, "get_world_size") and distributed.is_initialized():
+            _group = int(distributed.get_rank()), int(distributed.get_world_size())
+    return _group

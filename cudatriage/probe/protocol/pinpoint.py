@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Union
 
 from .census import Census
 from .code_owner import is_installed
-from .kernel_fault import KernelFault
 from .late_nan import BadStep, Replay
-from .limit_setting import LimitSetting
 from .literal import Literal
 
 Family = Literal[
@@ -33,6 +32,9 @@ Family = Literal[
 ]
 # JSON has no spelling for these three, so they travel as text.
 Number = Union[int, float, Literal["nan", "inf", "-inf"]]
+NAN_AS_INTEGER = (-(2**63), -(2**31))  # what a cast makes of NaN
+Access = Literal["load", "store", "atomic", "assert"]
+_VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
 
 def as_number(value: float) -> Number:
@@ -154,6 +156,55 @@ class Bin:
     high: Number
     count: int
     bad: bool = False
+
+
+@dataclass(frozen=True)
+class LimitSetting:
+    """The far end of a limit's path. The limit is `value` plus whatever the path adds to it."""
+
+    # A number or a list in the code, a command-line option, a key in a config file, a count of
+    # data, or an argument that the job leaves at a library's default.
+    kind: Literal["constant", "option", "key", "count", "default"]
+    value: int
+    name: str | None = None  # such as "num_classes", "--buckets" or "model.kinds"
+    file: str | None = None
+    line: int | None = None
+    span: tuple[int, int] | None = None  # the columns of the number, or of the count, from 0
+    is_list: bool = False  # `value` is the length of a list that is written out there
+    typed: bool = False  # the option was on the command line
+    overwrites: str | None = None  # an option that has no effect, as this setting replaces it
+    counts: Literal["distinct", "largest", "items"] | None = None
+    counted: str | None = None  # the expression for the data, such as "ratings.film"
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    """An access outside an argument's memory, or a `tl.device_assert` that does not hold."""
+
+    name: str  # of the kernel that was launched; the line may be in a helper of it
+    file: str
+    line: int
+    program_id: tuple[int, ...]
+    access: Access
+    code: str | None = None
+    argument: str | None = None  # the parameter whose pointer was used
+    offset: int | None = None  # from that pointer, in elements
+    size: int | None = None  # the elements from that pointer to the end of its storage
+    assertion: str | None = None  # the message of a failed assert
+    overflow_line: int | None = None  # where a valid offset wrapped round in 32 bits
+
+    def describe(self, element: str | None = None, value: object = None) -> str:
+        """One sentence with no full stop. `element` and `value` are the integer that was used."""
+        file = re.split(r"[/\\]", self.file)[-1]
+        kernel = f"Triton kernel {self.name} ({file}:{self.line}, program {list(self.program_id)})"
+        if self.access == "assert":
+            what = f'fails its assert "{self.assertion}"' if self.assertion else "fails an assert"
+        else:
+            what = f"{_VERBS[self.access]} {self.argument} at offset {self.offset}"
+            what += f", outside its {self.size} elements"
+        if self.overflow_line is not None:
+            what += f", after a 32-bit overflow on line {self.overflow_line}"
+        return f"{kernel} {what}" + ("" if value is None else f", where {element} is {value}")
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Union
 
+from .identity import rank_and_world_size
 from .late_nan import Replay
 from .literal import Literal
 from .pinpoint import Family, Frame, Number, Pinpoint, SampleSource
-from .rank import rank_and_world_size
 from .scan_results import BadSample, FieldCheck
 from .settings import FORMAT, Conditions
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checks.kernel_requirement import KernelRequirement
 from ..checks.requirement import Requirement
+from ..checks.violation import KernelRequirement
 from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits

@@ -21,7 +21,7 @@ from .. import torch_compat
 from ..data import fetcher
 from ..data.datasets import size_of
 from ..libraries.adapters import WRAP_SAMPLERS
-from ..protocol.rank import rank_and_world_size
+from ..protocol.identity import rank_and_world_size
 
 SAMPLING_SECONDS = 5.0
 QUIET_ROUNDS = 3  # in a row with no new sample, after which a random sampler is taken to have none

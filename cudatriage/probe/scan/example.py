@@ -12,7 +12,7 @@ from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
 from ..data import fetcher
 from ..data.census_taking import as_census
-from ..data.held import LoaderParts
+from ..data.datasets import LoaderParts
 from ..data.value_tally import MOST_COMPARED, ValueTally
 from ..explain.census_plan import reaches_batch, shifts_along
 from ..explain.investigation import Investigation

@@ -16,8 +16,7 @@ from typing import Any
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects
-from ..data.datasets import size_of, unwrap
-from ..data.held import LoaderParts
+from ..data.datasets import LoaderParts, size_of, unwrap
 from ..data.record_search import scan_records
 from ..data.value_tally import ValueTally
 from ..explain.lookup import JobHistory

@@ -7,7 +7,7 @@ import datetime
 import os
 import time
 
-from ..protocol.rank import rank_and_world_size
+from ..protocol.identity import rank_and_world_size
 
 WIDTH = 20
 STANDARD_ERROR = 2

@@ -20,7 +20,7 @@ from .. import torch_compat
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.stack import LiveFrames, job_stack
-from ..explain.matching import batches_held
+from ..explain.batch_layout import batches_held
 from ..history.batches import Batch, Field
 from ..history.field_ranges import field_kind
 from ..history.op_log import OPAQUE, Lineage, Ref, Version

@@ -13,7 +13,7 @@ import torch
 
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
-from ..data.stored_arrays import in_mapped_files
+from ..data.row_search import in_mapped_files
 from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
 from ..hooks.events import MappedFile

@@ -20,9 +20,9 @@ from ..checks.violation import Call, Violation
 from ..data import datasets
 from ..data.sample_reads import sample_file
 from ..explain.attribution import NOBODY, SampleAttribution
+from ..explain.batch_layout import Sample
 from ..explain.investigation import Investigation
 from ..explain.lookup import JobHistory
-from ..explain.matching import Sample
 from ..history.batches import REMEMBERED_BATCHES
 from ..history.field_ranges import ValueCounts
 from ..history.training import gradients_of

@@ -26,9 +26,9 @@ from ..history import random_state
 from ..history.batches import Batch
 from ..history.training import gradients_of, weights_of
 from ..hooks import events
+from ..protocol.identity import rank_and_world_size
 from ..protocol.late_nan import Replay
 from ..protocol.pinpoint import Pinpoint
-from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Finding, Halt, Record
 from ..replacing import Function, replace_method
 from ..tensors import FINITE, is_dense, leaves, non_finite, worst

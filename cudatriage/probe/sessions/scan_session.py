@@ -36,7 +36,7 @@ from ..hooks import events, loaders
 from ..hooks.every_op import without_slice_mode
 from ..installation import installation
 from ..libraries.adapters import ask
-from ..protocol.rank import rank_and_world_size
+from ..protocol.identity import rank_and_world_size
 from ..protocol.records import Caution, Halt, LeftOut
 from ..protocol.scan_results import BadSample
 from ..scan import data_state

@@ -28,9 +28,9 @@ from ..history.random_state import RandomStates
 from ..history.step_readings import SLOTS, largest_magnitude
 from ..history.training import GradientReading
 from ..protocol.debug_log import tolerated
+from ..protocol.identity import rank_and_world_size
 from ..protocol.late_nan import CONTROL_STEPS, BadStep, Jump
 from ..protocol.pinpoint import Series
-from ..protocol.rank import rank_and_world_size
 from ..protocol.records import Caution, Finding
 from ..thread_state import run_apart
 from .session import JobProcess

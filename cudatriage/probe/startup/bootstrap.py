@@ -19,9 +19,9 @@ from ..protocol import debug_log, identity
 from ..protocol.debug_log import tolerated
 from ..protocol.settings import STARTUP_VARIABLE, Settings
 from ..protocol.versions import WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH
+from ..replacing import ModuleAction, after_import
 from . import seeds
 from .file_hooks import FileHooks
-from .imports import Action, after_import
 from .recorder import Recorder, file_name
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class _Hooks:
         if self._files:
             self._files.before_command(words, folder, variables)
 
-    def _after(self, module_name: str, part: str, action: Action) -> None:
+    def _after(self, module_name: str, part: str, action: ModuleAction) -> None:
         def act(module: Any) -> None:
             with self._recorder.surviving(part):
                 action(module)

@@ -24,12 +24,11 @@ from ..files.journal import UNDO_WANTED
 from ..libraries import uploads
 from ..protocol import identity, records
 from ..protocol.debug_log import tolerated
-from ..protocol.rank import process_group
+from ..protocol.identity import process_group
 from ..protocol.settings import Settings
-from ..replacing import Function, replace_method
+from ..replacing import Function, after_import, replace_method
 from . import device, stalls
 from .file_hooks import FileHooks
-from .imports import after_import
 from .recorder import Recorder
 
 if TYPE_CHECKING:

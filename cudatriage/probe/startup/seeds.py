@@ -14,8 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..protocol.identity import SCHEDULERS
-from ..protocol.rank import rank_and_world_size
+from ..protocol.identity import SCHEDULERS, rank_and_world_size
 from ..protocol.settings import Settings
 from ..replacing import Function, replace_method
 from .recorder import file_name

@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..context.stack import source_line, walk
-from ..protocol.kernel_fault import Access, KernelFault
+from ..protocol.pinpoint import Access, KernelFault
 from ..tensors import whole_storage
 from .arguments import Pointer
 

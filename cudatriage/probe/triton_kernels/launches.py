@@ -19,13 +19,11 @@ import torch
 from torch import Tensor
 
 from ..checks.checker import check_call, is_capturing
-from ..checks.kernel_requirement import KernelRequirement
-from ..checks.violation import Call
+from ..checks.violation import Call, KernelRequirement
 from ..data import fetcher
 from ..installation import installation
 from ..protocol.debug_log import tolerated
-from ..replacing import Function, replace_method
-from ..startup.imports import after_import
+from ..replacing import Function, after_import, replace_method
 from ..tensors import first_true, whole_storage
 from ..thread_state import state, unobserved
 from .arguments import KernelLaunch, Pointer

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Optional, Protocol
 
-from ...protocol.limit_setting import LimitSetting
-from ...protocol.pinpoint import Frame
+from ...protocol.pinpoint import Frame, LimitSetting
 from .scopes import CodeMoment, span_of
 
 ANY = ...  # a key that is not known

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...context.stack import tree_of
 from ...history.constructions import constructions
 from ...protocol.debug_log import tolerated
-from ...protocol.limit_setting import LimitSetting
+from ...protocol.pinpoint import LimitSetting
 from .scopes import span_of
 
 Keys = tuple[Any, ...]

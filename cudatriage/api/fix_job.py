@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from cudatriage import shell
 from cudatriage.api.read_folder import save_report
@@ -51,7 +52,7 @@ class Fixer:
         """Try the changes for the fault in hand. None means that one led to a further fault."""
         fault = self._latest
         if self._lacks_census(fault):
-            self._say("Scanning the data, as one batch cannot show which change is right.")
+            self._say("Scanning the data, as a part of it cannot show whether a change is right.")
             scan = self._trial(self.job, "scan", None)
             fault = scan if scan.pinpoint and scan.pinpoint.census else fault
         cause, pin = next(iter(fault.events[0].causes), None), fault.pinpoint
@@ -86,9 +87,14 @@ class Fixer:
 
     @staticmethod
     def _lacks_census(fault: Report) -> bool:
-        pin, causes = fault.pinpoint, fault.events[0].causes
-        is_open = bool(causes and causes[0].open_question and causes[0].changes)
-        return is_open and fault.source != "scan" and bool(pin and pin.dataset and not pin.census)
+        """Whether a scan must first count the values, to choose a change or to compare with."""
+        pin, cause = fault.pinpoint, next(iter(fault.events[0].causes), None)
+        if not (pin and pin.dataset and cause and cause.changes) or fault.source == "scan":
+            return False
+        if cause.open_question:
+            return pin.census is None
+        is_compared = any(map(trial_verdicts.keeps_values, cause.changes))
+        return is_compared and not (pin.census and pin.census.is_whole)
 
     def _try(
         self, job: EditedJob, change: ProposedChange, pin: Pinpoint
@@ -140,13 +146,12 @@ class Fixer:
             tuple(dict.fromkeys(filter(None, consequences))),
         )
 
-    def _ending(self, outcome: str, why: str, cause: Cause | None = None) -> Fix:
+    def _ending(
+        self, outcome: Literal["failed", "declined"], why: str, cause: Cause | None = None
+    ) -> Fix:
         """Nothing is handed over, not even a change that got past an earlier fault."""
         tried = tuple(dataclasses.replace(each, kept=False) for each in self._tried)
-        later = cause if self._mended else None
-        return Fix(
-            "failed" if outcome == "failed" else "declined", why, changes=tried, next_cause=later
-        )
+        return Fix(outcome, why, changes=tried, next_cause=cause if self._mended else None)
 
 
 def _untried(change: ProposedChange, cause: Cause | None) -> TriedChange:

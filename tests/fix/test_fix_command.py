@@ -1,5 +1,6 @@
 """`fix` hands over only what held, and the job then trains on all that it should."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 
 import pytest
 
+from cudatriage import triage
+from cudatriage.diagnosis.fixes import trial_verdicts
 from tests.probe.jobs import PRELUDE
 from tests.support import cudatriage, run_alone, write_script
 
@@ -189,6 +192,41 @@ def test_nothing_else_is_handed_over_or_applied(tmp_path, name):
     assert report["fix"]["patch"] is None and report["fix"]["command"] is None
     assert words in json.dumps([report["fix"], report["next_step"]])
     assert (tmp_path / "train.py").read_text() == PRELUDE + source
+
+
+SLOW_ROWS = """
+import time
+KINDS = 4
+class Rows(Dataset):
+    def __len__(self):
+        return 600
+    def __getitem__(self, i):
+        time.sleep(0.005)
+        return torch.ones(3), {}
+data, model = Rows(), nn.Linear(3, KINDS)
+"""
+
+
+@pytest.mark.slow
+def test_a_census_that_ran_out_of_time_is_completed_before_the_comparison(tmp_path):
+    label = "i % 6 if KINDS == 4 or i % 6 != 2 else 0"  # under the change, two classes merge
+    loop = LOOP.format(step="pass", loss="F.cross_entropy(model(x), y)")
+    _, report = fix(tmp_path, SLOW_ROWS.format(label) + loop)
+    assert report["pinpoint"]["census"]["read"] < 600
+    assert report["fix"]["outcome"] == "failed"
+    assert "other values than the change alone explains" in report["fix"]["changes"][0]["why"]
+
+
+def test_only_a_comparison_shows_that_no_sample_is_dropped(tmp_path):
+    _, report = fix(tmp_path, MENDED["a constant"][0])
+    assert report["fix"]["effects"][0].endswith("; no sample is dropped.")
+    (trial,) = tmp_path.glob(".cudatriage/*/trial-scan-*/report.json")
+    crash, scan = (triage(path) for path in (tmp_path / "report.json", trial))
+    uncounted = dataclasses.replace(crash.pinpoint, census=None)
+    change = crash.fix.changes[0].change
+    assert trial_verdicts.effect(change, uncounted, scan).endswith("for a limit of 6.")
+    shift = dataclasses.replace(change, kind="add-shift")
+    assert trial_verdicts.judge_scan(shift, uncounted, scan).result == "rejected"
 
 
 def test_a_job_that_does_not_crash_needs_no_fix(tmp_path):

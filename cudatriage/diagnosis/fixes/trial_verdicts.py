@@ -36,6 +36,9 @@ def judge_scan(change: ProposedChange, before: Pinpoint, trial: Report) -> Trial
     counted = counted_checks(audit.loaders)
     if harm := next(iter([*harms(counted), *_side_effects(change, before, trial)]), None):
         return TrialVerdict("rejected", f"It ends the crash, but would spoil training. {harm}")
+    if change.kind in ("add-shift", "drop-shift") and not _is_compared(before, trial):
+        why = "Nothing failed, but the labels could not be counted both before and after."
+        return TrialVerdict("rejected", why)
     samples = sum(loader.checked or 0 for loader in audit.loaders)
     checks = (check for loader in audit.loaders for check in loader.checks)
     is_covered = any(check.exact and _is_at(check.op, check.site, before) for check in checks)
@@ -97,6 +100,16 @@ def _at_the_fault(before: Pinpoint, trial: Report) -> list[CheckCensus]:
     return [each for each in counted if _is_at(each.check.op, each.check.site, before)]
 
 
+def keeps_values(change: ProposedChange) -> bool:
+    """Whether the op should get as many different indices under the change as it did before."""
+    return change.kind not in ("truncate", "nearest", "use-logits")
+
+
+def _is_compared(before: Pinpoint, trial: Report) -> bool:
+    """Whether the values at the failing op were counted in full, both before and in the trial."""
+    return bool(before.census and before.census.is_whole and _at_the_fault(before, trial))
+
+
 def _side_effects(change: ProposedChange, before: Pinpoint, trial: Report) -> Iterator[str]:
     """Compare the values under the change with those before it."""
     old, now = before.census, _at_the_fault(before, trial)
@@ -111,11 +124,13 @@ def _side_effects(change: ProposedChange, before: Pinpoint, trial: Report) -> It
         for shift in (shift for each in alike for shift in each.census.shifts or ()):
             if shift.amount == change.value:
                 yield f"Line {shift.line} would still shift the same labels."
-    if old is None or not old.is_whole or not now or change.kind in ("truncate", "nearest"):
+    if old is None or old.size is None or not now:
         return
     same_data = [each.census for each in now if each.census.size == old.size]
     if not same_data:
         yield f"The data had {old.size:,} samples, and no longer does."
+    if not (old.is_whole and keeps_values(change)):
+        return
     kept = (old.distinct or 0) - (change.kind == "ignore-value")
     # Of very many values, a scan keeps only the ends, so those are compared instead.
     span = None if change.kind == "ignore-value" else (old.max or 0) - (old.min or 0)
@@ -155,9 +170,9 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
     if change.kind == "ignore-value":
         ignored = sum(each.elements for each in census.values if each.value == change.value)
         return f"{text}; {ignored:,} elements of {change.value} are left out of the loss."
-    if change.kind == "truncate":
-        return f"{text}; no sample is dropped, but each long one loses its end."
-    return f"{text}; no sample is dropped."
+    if before.census and any(each.census.size == before.census.size is not None for each in now):
+        text += "; no sample is dropped"
+    return f"{text}; each long sample loses its end." if change.kind == "truncate" else f"{text}."
 
 
 def consequence(change: ProposedChange) -> str | None:

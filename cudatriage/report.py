@@ -5,7 +5,6 @@ The pinpoint and its parts are defined beside the probe that fills them in.
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import json
 from dataclasses import dataclass, field
@@ -259,8 +258,11 @@ class Report:
         return plain
 
     def to_json(self) -> str:
-        # Unlike msgspec, json can write the lone surrogates of a file name that is not UTF-8.
-        return json.dumps(dataclasses.asdict(self), indent=1, allow_nan=False) + "\n"
+        plain = msgspec.to_builtins(self)
+        try:  # json is slow at indenting
+            return msgspec.json.format(json.dumps(plain, allow_nan=False), indent=1) + "\n"
+        except msgspec.DecodeError:  # at the lone surrogate of a file name that is not UTF-8
+            return json.dumps(plain, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:

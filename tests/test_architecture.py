@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "cudatriage"
-BASICS = ("errors", "files", "migrations", "shell", "version")
+BASICS = ("errors", "files", "migrations", "shell", "version", "wording")
 PROTOCOL = "probe.protocol"
 STAGES = ("report", "facts", "logs", "runner", "diagnosis", "views", "patches", "probe")
 MAY_IMPORT = {

@@ -20,7 +20,6 @@ from cudatriage.facts.log_facts import LogFacts, SavedReport
 from cudatriage.facts.run_facts import AttemptResult, Process, first_to_fail
 from cudatriage.files import write_atomically
 from cudatriage.logs.input.sources import Source, open_log
-from cudatriage.patches.writers import can_be_written
 from cudatriage.probe.protocol import debug_log
 from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.settings import Conditions
@@ -28,8 +27,13 @@ from cudatriage.report import NextStep, Report
 from cudatriage.runner.attempt_files import touched_files
 from cudatriage.runner.command import own_resume_option, rerun_line
 from cudatriage.runner.folder import OWN_NAMES, RunFolder
-from cudatriage.runner.job_starts import JobStart, job_starts, mark_running
-from cudatriage.runner.record_reader import Records, reasons_unprobed
+from cudatriage.runner.record_reader import (
+    JobStart,
+    Records,
+    job_starts,
+    mark_running,
+    reasons_unprobed,
+)
 
 LOG_SUFFIXES = {".log", ".out", ".err"}
 LOG_DEPTH = 4  # torchrun's --log-dir goes three folders down
@@ -74,13 +78,12 @@ def offering_replay(report: Report, folder: Path) -> Report:
 def _offering_fix(report: Report) -> NextStep | None:
     """The next step, with the command for `fix` where there is a change that it can try."""
     step, cause = report.next_step, next((c for e in report.events[:1] for c in e.causes), None)
-    if step is None or step.command or not report.command:
+    changes = cause.changes if cause and not cause.open_question else ()
+    if step is None or step.command or not report.command or not changes:
         return step
-    if (
-        cause is None
-        or cause.open_question
-        or not any(can_be_written(each, report) for each in cause.changes)
-    ):
+    from cudatriage.patches.writers import can_be_written  # late, as few reports get this far
+
+    if not any(can_be_written(each, report) for each in changes):
         return step
     text = f"{step.text} To have a change tried on copies of your files, run:"
     return NextStep(text, shell.join(["cudatriage", "fix", "--", *report.command]), gives_fix=True)

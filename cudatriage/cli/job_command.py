@@ -13,11 +13,12 @@ import click
 
 from cudatriage import views
 from cudatriage.api.run_job import Request, join, rerun
-from cudatriage.cli.output import Output
-from cudatriage.errors import TriageError
+from cudatriage.cli.output import Output, output_options
+from cudatriage.diagnosis import signature_files
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.runner.attempt_files import spare_files
 from cudatriage.runner.command import check_command
+from cudatriage.runner.supervisor import Limits
 
 NO_INTERSPERSED = {"allow_interspersed_args": False}
 job_argument = click.argument("job", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
@@ -26,6 +27,16 @@ run_dir_option = click.option(
     type=click.Path(path_type=Path),
     metavar="DIR",
     help="Where to keep the records and the report. Default: .cudatriage/TIME.",
+)
+
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "cuda", "cpu"]),
+    default="auto",
+    help="Where the job runs. auto: on the GPU if the job sees one, else on the CPU.",
+)
+resume_option = click.option(
+    "--resume", is_flag=True, help="Start a Trainer or Lightning job from its newest checkpoint."
 )
 
 
@@ -40,12 +51,7 @@ def positive(text: str) -> float:
 def job_options(command: Callable[..., int]) -> Callable[..., int]:
     """Adds the options that `run` and `env` share; the command receives them as `settings`."""
 
-    @click.option(
-        "--device",
-        type=click.Choice(["auto", "cuda", "cpu"]),
-        default="auto",
-        help="Where the job runs. auto: on the GPU if the job sees one, else on the CPU.",
-    )
+    @device_option
     @click.option(
         "--stall",
         type=positive,
@@ -77,10 +83,27 @@ def job_options(command: Callable[..., int]) -> Callable[..., int]:
     return with_settings
 
 
-def check_job(job: tuple[str, ...], output: Output, *inputs: Path) -> None:
+def job_command(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the job and the options that every such command has, as `request` and `output`."""
+
+    @run_dir_option
+    @output_options
+    @job_argument
+    @functools.wraps(command)
+    def with_request(
+        job: tuple[str, ...], run_dir: Path | None, signature_dirs: tuple[Path, ...], **rest: Any
+    ) -> int:
+        check_job(job, rest["output"])
+        database = signature_files.load(signature_dirs)
+        return command(Request(job, Settings(""), Limits(), database, run_dir=run_dir), **rest)
+
+    return with_request
+
+
+def check_job(job: tuple[str, ...], output: Output) -> None:
     _open_standard_streams()
     check_command(job)
-    output.check([*(Path(word.rpartition("=")[2]) for word in job), *inputs])
+    output.check(Path(word.rpartition("=")[2]) for word in job)
 
 
 def run_and_report(request: Request, output: Output) -> int:
@@ -89,13 +112,15 @@ def run_and_report(request: Request, output: Output) -> int:
         say(f"Joining the run in {outer.run_dir}, whose options apply.")
         report, status = join(request.command, outer, request.database)
         spare_files(outer, output.files)
-        output.save(report)
+        if failure := output.save(report):
+            raise failure
         return status
     for report, status in rerun(request, say):  # noqa: B007
-        with contextlib.suppress(TriageError):  # said once, below
-            output.save(report)
+        failure = output.save(report)
     with contextlib.suppress(OSError):  # a lost standard error must not hide the job's status
-        output.deliver(report, to_stderr=True)
+        output.show(report, to_stderr=True)
+    if failure:
+        raise failure
     return status
 
 

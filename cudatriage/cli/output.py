@@ -46,8 +46,8 @@ class Output:
             if _is_input(path, sources):
                 raise TriageError(f"will not write {path}: it is also an input")
 
-    def save(self, report: Report) -> None:
-        """Write every `-o` file. One that fails does not cost the others."""
+    def save(self, report: Report) -> TriageError | None:
+        """Write every `-o` file. Returns the error of any that failed, to be raised later."""
         failures = []
         for path in self.files:
             text = views.render(report, FORMAT_BY_EXTENSION[path.suffix.lower()], self.redact)
@@ -55,17 +55,18 @@ class Output:
                 write_atomically(path, text)
             except OSError as error:
                 failures.append(f"cannot write {path}: {error.strerror}")
-        if failures:
-            raise TriageError("; ".join(failures))
+        return TriageError("; ".join(failures)) if failures else None
+
+    def show(self, report: Report, *, to_stderr: bool = False) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            views.show(report, self.format, self.redact, sys.stderr if to_stderr else sys.stdout)
 
     def deliver(self, report: Report, *, to_stderr: bool = False) -> None:
         """Save the files, and print the report even if that failed."""
-        try:
-            self.save(report)
-        finally:
-            stream = sys.stderr if to_stderr else sys.stdout
-            with contextlib.suppress(BrokenPipeError):
-                views.show(report, self.format, self.redact, stream)
+        failure = self.save(report)
+        self.show(report, to_stderr=to_stderr)
+        if failure:
+            raise failure
 
 
 def _is_input(path: Path, inputs: list[Path]) -> bool:

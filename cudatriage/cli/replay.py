@@ -7,7 +7,7 @@ import click
 
 from cudatriage.api.replay_capsule import replay
 from cudatriage.api.replay_run import replay_run
-from cudatriage.cli.job_command import say
+from cudatriage.cli.job_command import device_option, resume_option, say
 from cudatriage.cli.output import Output, output_options
 from cudatriage.diagnosis import signature_files
 from cudatriage.errors import TriageError
@@ -17,19 +17,14 @@ from cudatriage.probe.protocol.settings import Settings
 @click.command("replay")
 @click.argument("saved", type=click.Path(path_type=Path), metavar="CAPSULE|RUN_DIR")
 @click.argument("job", nargs=-1, metavar="[-- COMMAND...]")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cuda", "cpu"]),
-    default="auto",
-    help="Where to run it. auto takes a GPU if there is one.",
-)
+@device_option
 @click.option(
     "--python",
     default=sys.executable,
     metavar="PATH",
     help="An interpreter that has torch, if cudatriage's own has none.",
 )
-@click.option("--resume", is_flag=True, help="Start Trainer or Lightning from its last checkpoint.")
+@resume_option
 @output_options
 def command(
     saved: Path,

@@ -12,15 +12,13 @@ from cudatriage.api.read_logs import log_files, read_logs
 from cudatriage.api.run_job import Request
 from cudatriage.cli.job_command import (
     NO_INTERSPERSED,
-    check_job,
-    job_argument,
+    job_command,
     job_options,
     positive,
+    resume_option,
     run_and_report,
-    run_dir_option,
 )
-from cudatriage.cli.output import Output, output_options
-from cudatriage.diagnosis import signature_files
+from cudatriage.cli.output import Output
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.runner.supervisor import Limits
 
@@ -56,17 +54,12 @@ def run_options(command: Callable[..., int]) -> Callable[..., int]:
         default="auto",
         help="Run again to find where the bad value came from. auto: only if that is quick.",
     )
-    @click.option(
-        "--resume",
-        is_flag=True,
-        help="Continue a Trainer or Lightning job from its newest checkpoint.",
-    )
-    @run_dir_option
-    @output_options
-    @job_argument
+    @resume_option
+    @job_command
     @functools.wraps(command)
     def with_request(
-        job: tuple[str, ...],
+        request: Request,
+        output: Output,
         settings: Settings,
         log: Path | None,
         timeout: float | None,
@@ -74,19 +67,17 @@ def run_options(command: Callable[..., int]) -> Callable[..., int]:
         max_memory: float | None,
         trace: str,
         resume: bool,
-        run_dir: Path | None,
-        output: Output,
-        signature_dirs: tuple[Path, ...],
         **rest: Any,
     ) -> int:
         logs = [log] if log else []
-        check_job(job, output, *logs)
-        database = signature_files.load(signature_dirs)
-        limits = Limits(timeout, grace, int(max_memory * 2**30) if max_memory else None)
-        original = read_logs(logs, database) if log else None
-        settings = dataclasses.replace(settings, resume=resume, first_trace=trace != "never")
-        request = Request(
-            job, settings, limits, database, trace, run_dir, original, log_files(logs)
+        output.check(logs)
+        request = dataclasses.replace(
+            request,
+            settings=dataclasses.replace(settings, resume=resume, first_trace=trace != "never"),
+            limits=Limits(timeout, grace, int(max_memory * 2**30) if max_memory else None),
+            trace=trace,
+            original=read_logs(logs, request.database) if log else None,
+            crash_logs=log_files(logs),
         )
         return command(request, output, **rest)
 

@@ -44,6 +44,12 @@ class Clue(StrictTable, frozen=True):
     # The causes that cannot be at work where it holds, each with the families for which that is so.
     rules_out: dict[CauseId, tuple[Family, ...]] = msgspec.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if [self.pattern, self.when, self.jobs or None].count(None) != 2:
+            raise ValueError("a clue needs either a pattern or when, or else jobs")
+        if self.pattern and self.where == "log" and not (self.words and all(self.words)):
+            raise ValueError("a clue in the log needs words to find it by")
+
     @property
     def phrase_id(self) -> str:
         return f"clue:{self.id}"
@@ -130,6 +136,16 @@ class Signature(StrictTable, frozen=True):
     positions: tuple[PositionRule, ...] = msgspec.field(default=(), name="position")
     wont_help: tuple[str, ...] = ()
     references: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not (self.conditions or self.condition_pattern or self.message or self.files):
+            raise ValueError(f"{self.id} needs conditions, a condition_pattern, a message or files")
+        if self.message and not (self.words and all(self.words)):
+            raise ValueError(f"{self.id} needs words to find its message by")
+        if not (self.matches and self.near_misses):
+            raise ValueError(f"{self.id} needs an example in both matches and near_misses")
+        if self.standing != "echo" and not (self.family and self.causes):
+            raise ValueError(f"{self.id} needs a family and at least one cause")
 
     def restore(self, condition: str) -> str:
         """The condition with any characters put back that Markdown or a line break cost it."""

@@ -6,7 +6,7 @@ import json
 import re
 import tomllib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,19 +62,26 @@ class _File:
     def content(self) -> _Content:
         return self.convert(self.tables, _Content)
 
-    def convert(self, table: _Table, kind: type[T]) -> T:
+    def convert(self, table: _Table, kind: type[T], *start: str) -> T:
         """Checks one of this file's tables, and refuses it at the line that msgspec names."""
         try:
             return msgspec.convert(table, kind)
         except msgspec.ValidationError as error:
             problem, _, path = str(error).partition(" - at `$")
         place: Any = table
-        landmarks, key = [_landmark(table)], ""
+        landmarks, key = [*start] or [_landmark(table)], ""
         for step in re.findall(r"\w+", path):  # such as .cause[2].families[0]
             place, key = (place[int(step)], key) if step.isdecimal() else (place[step], step)
             landmarks.append(_landmark(place) if isinstance(place, dict) else f"{key} =")
         landmarks += re.findall("unknown field `(.*)`", problem)
         raise self.refuse(f"{key}: {problem}" if key else problem, *landmarks)
+
+    def check_names(
+        self, what: str, names: Iterable[str], known: Container[str], *landmarks: str
+    ) -> None:
+        """Refuses the first name that refers to nothing, at its place after the landmarks."""
+        for name in (name for name in names if name not in known):
+            raise self.refuse(f"there is no {what} {name!r}", *landmarks, name)
 
     def refuse(self, problem: str, *landmarks: object) -> TriageError:
         """An error at the line reached by finding each landmark after the one before."""
@@ -143,9 +150,7 @@ def _read_file(path: Path) -> _File:
 
 
 def _extend(base: Database, files: list[_File]) -> Database:
-    clues = dict(base.clues)
-    for file in files:
-        clues |= {clue.id: _checked_clue(file, clue) for clue in file.content.clue}
+    clues = base.clues | {clue.id: clue for file in files for clue in file.content.clue}
     known = {signature.id: signature for signature in base.signatures}
     added: dict[str, Signature] = {}
     entries = [(file, table) for file in files for table in file.content.signature]
@@ -161,8 +166,7 @@ def _extend(base: Database, files: list[_File]) -> Database:
     jobs = _jobs(base.jobs, files)
     known_jobs = {*(job.id for job in jobs), *typing.get_args(JobKind)}
     for file, clue in [(each, clue) for each in files for clue in each.content.clue]:
-        for name in set(clue.jobs) - known_jobs:
-            raise file.refuse(f"there is no job {name!r}", f'id = "{clue.id}"', "jobs")
+        file.check_names("job", clue.jobs, known_jobs, f'id = "{clue.id}"', "jobs")
     return Database(signatures, clues, _rules(base.rules, files, clues), terms, jobs)
 
 
@@ -172,10 +176,7 @@ def _jobs(base: tuple[Job, ...], files: list[_File]) -> tuple[Job, ...]:
     known = {job.id: job for job in base} | {job.id: job for _, job in entries if not job.like}
     added: dict[str, Job] = {}
     for file, job in entries:
-        if job.like and job.like not in known:
-            raise file.refuse(
-                f"there is no job {job.like!r} to be like", f'id = "{job.id}"', "like"
-            )
+        file.check_names("job", filter(None, [job.like]), known, f'id = "{job.id}"', "like")
         inherited = known[job.like].switches if job.like else {}
         whole = msgspec.structs.replace(job, switches=inherited | job.switches)
         known[job.id] = added[job.id] = whole
@@ -192,7 +193,7 @@ def _rules(
     added: dict[str, CauseRule] = {}
     homes: dict[str, _File] = {}
     for file, rule in [(each, rule) for each in files for rule in each.content.cause]:
-        _check_clue_names(file, f'name = "{rule.name}"', rule.clues + rule.needs, clues)
+        file.check_names("clue", rule.clues + rule.needs, clues, f'name = "{rule.name}"')
         if added.setdefault(rule.name, rule) is not rule:
             raise file.refuse(f"the name {rule.name!r} is used twice", f'name = "{rule.name}"')
         homes[rule.name] = file
@@ -206,10 +207,9 @@ def _rules(
         problem = f"these rules override each other: {', '.join(circle[1:])}"
         raise homes[circle[0]].refuse(problem, f'name = "{circle[0]}"', "overrides") from None
     for name in filter(added.__contains__, lowest_first):
-        for other in added[name].overrides:
-            if other not in added and other not in kept:
-                problem = f"there is no rule {other!r}"
-                raise homes[name].refuse(problem, f'name = "{name}"', "overrides")
+        overridden = added[name].overrides
+        homes[name].check_names("rule", overridden, added | kept, f'name = "{name}"', "overrides")
+        for other in overridden:
             below[name] |= {other, *below.get(other, ())}
     below |= {name: kept.keys() & rule.overrides for name, rule in kept.items()}
     return tuple(
@@ -218,24 +218,9 @@ def _rules(
     )
 
 
-def _check_clue_names(file: _File, here: str, names: Sequence[str], clues: dict[str, Clue]) -> None:
-    for name in (name for name in names if name not in clues):
-        raise file.refuse(f"there is no clue {name!r}", here, name)
-
-
 def _landmark(table: _Table) -> str:
     """Returns text by which to find the table in its file."""
     return next((f'{key} = "{table[key]}"' for key in ("name", "id") if key in table), "")
-
-
-def _checked_clue(file: _File, clue: Clue) -> Clue:
-    if [clue.pattern, clue.when, clue.jobs or None].count(None) != 2:
-        raise file.refuse(
-            "a clue needs either a pattern or when, or else jobs", f'id = "{clue.id}"'
-        )
-    if clue.pattern and clue.where == "log" and not (clue.words and all(clue.words)):
-        raise file.refuse("a clue in the log needs words to find it by", f'id = "{clue.id}"')
-    return clue
 
 
 def _signature(
@@ -252,32 +237,8 @@ def _signature(
         whole = inherited | whole | {"cause": causes or parent.causes}
     signature = file.convert(whole, Signature)
     for cause in signature.causes:
-        _check_clue_names(file, here, cause.clues, clues)
-    if problem := _incomplete(signature):
-        raise file.refuse(f"{signature.id} {problem}", here)
+        file.check_names("clue", cause.clues, clues, here)
     return signature
-
-
-def _incomplete(signature: Signature) -> str | None:
-    if not (
-        signature.conditions or signature.condition_pattern or signature.message or signature.files
-    ):
-        return "needs conditions, a condition_pattern, a message or files"
-    if signature.message and not (signature.words and all(signature.words)):
-        return "needs words to find its message by"
-    if not (signature.matches and signature.near_misses):
-        return "needs an example in both matches and near_misses"
-    if signature.standing != "echo" and not (signature.family and signature.causes):
-        return "needs a family and at least one cause"
-    return None
-
-
-def _fits(value: object, kind: object) -> bool:
-    try:
-        msgspec.convert(value, kind)
-    except msgspec.ValidationError:
-        return False
-    return True
 
 
 def _check_expressions(file: _File, database: Database) -> None:
@@ -291,12 +252,8 @@ def _check_expressions(file: _File, database: Database) -> None:
         texts += [(here, f"{key} =", table.get(key, "")) for key in templates]
         for key in ("match", "near_miss"):
             example = table.get(key, {})
-            if example.keys() - {*FACT_NAMES, *RETIRED_FACTS, "code"} or not _fits(
-                example, CauseFacts
-            ):
-                raise file.refuse(
-                    f"{key} holds a fact of an unknown name or type", here, f"{key} ="
-                )
+            file.check_names("fact", example, {*FACT_NAMES, *RETIRED_FACTS, "code"}, here, key)
+            file.convert(example, CauseFacts, here, f"{key} =")
     for here, key, text in texts:
         from cudatriage.diagnosis.causes.expressions import names_in
 
@@ -316,10 +273,10 @@ def _check_patterns(file: _File, table: object, here: str = "") -> None:
         return
     here = _landmark(table) if "id" in table else here
     for key, value in table.items():
-        if key not in _PATTERNS or not isinstance(value, str):
-            _check_patterns(file, value, here)
-            continue
+        _check_patterns(file, value, here)
+        patterns = [value] if key in _PATTERNS and isinstance(value, str) else []
         try:
-            regex.compile(value)
+            for pattern in value if key == "kernels" and isinstance(value, dict) else patterns:
+                regex.compile(pattern)
         except regex.error as error:
             raise file.refuse(f"{key} is not a valid pattern: {error}", here, f"{key} =") from None

@@ -15,9 +15,8 @@ from cudatriage.facts.log_facts import (
     shorten,
 )
 from cudatriage.logs.input.clean import clean, decode
-from cudatriage.logs.input.documents import open_document
 from cudatriage.logs.input.sources import Source
-from cudatriage.logs.input.unpack import BLOCK, blocks, unpack
+from cudatriage.logs.input.unpack import BLOCK, blocks, open_document, unpack
 from cudatriage.logs.parse import job_setup
 from cudatriage.logs.parse.counting import FIRST_KINDS, LAST_KINDS, MAX_RANKS, Tally
 from cudatriage.logs.parse.excerpt import excerpt

@@ -6,8 +6,15 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cudatriage.patches.edited_job import CannotEdit, Cursor, EditedJob
-from cudatriage.patches.python_source import PythonSource, keyword, name_of, the_one
+from cudatriage.patches.edited_job import (
+    CannotEdit,
+    Cursor,
+    EditedJob,
+    PythonSource,
+    keyword,
+    name_of,
+    the_one,
+)
 from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Pinpoint
 from cudatriage.report import ProposedChange, Report
 

@@ -83,22 +83,16 @@ def exit_status(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
+@dataclass
 class Supervisor:
-    def __init__(
-        self,
-        limits: Limits,
-        records: Records,
-        output: SavedOutput,
-        signals: Signals,
-        cleanup: CleanupProcess,
-        copies: ArgumentCopies,
-    ) -> None:
-        self._copies = copies
-        self._limits = limits
-        self._records = records
-        self._output = output
-        self._signals = signals
-        self._cleanup = cleanup
+    _limits: Limits
+    _records: Records
+    _output: SavedOutput
+    _signals: Signals
+    _cleanup: CleanupProcess
+    _copies: ArgumentCopies
+
+    def __post_init__(self) -> None:
         self._tree = Tree()
         self._next_look = self._next_memory_check = self._next_background_look = 0.0
         self._peak, self._ended_at = 0, 0.0

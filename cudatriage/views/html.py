@@ -9,10 +9,9 @@ from pathlib import Path
 import jinja2
 
 from cudatriage.report import Report
-from cudatriage.views import fix_facts, markdown, phrases, summary, tables
-from cudatriage.views.plots import curve, tensor_plots
-from cudatriage.views.plots.thread_map import thread_map
-from cudatriage.views.sharing import Draft, Drafts, folded_log, is_web_link
+from cudatriage.views import data_facts, markdown, phrases, plots, summary
+from cudatriage.views.sections import sections
+from cudatriage.views.sharing import Draft, Drafts, is_web_link
 
 MAX_SIZE = 300_000
 TEMPLATES = Path(__file__).with_name("templates")
@@ -36,8 +35,9 @@ def render_fragment(report: Report) -> str:
 
 
 def _fill(template: str, draft: Draft, issue: str = "") -> str:
-    context = {"report": draft.report, "most": draft.rows, "footnotes": draft.footnotes}
-    return _environment().get_template(template).render(context, issue=issue)
+    details = sections(draft.report, draft.rows)
+    context = {"report": draft.report, "most": draft.rows, "footer": draft.footer, "issue": issue}
+    return _environment().get_template(template).render(context, sections=details)
 
 
 @functools.cache
@@ -49,20 +49,14 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        optimized=False,  # each template is compiled to be used once
     )
     script = _asset("copy.js")
     environment.globals.update(
         phrases=phrases,
         summary=summary,
-        tables=tables,
-        fix_facts=fix_facts,
-        curves=curve.curves,
-        undrawn_metrics=curve.undrawn,
-        window_on=tensor_plots.Window.on,
-        bars=tensor_plots.bars,
-        census_bars=tensor_plots.census_bars,
-        thread_map=thread_map,
-        folded_log=folded_log,
+        data_facts=data_facts,
+        plots=plots,
         style=_asset("report.css") + _asset("plots.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,13 +1,16 @@
 """Numbers, places and lists in words, the same in every view."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from cudatriage import shell
 from cudatriage.probe.protocol.pinpoint import Dataset, Frame, Link
 from cudatriage.report import Event, Report
+from cudatriage.wording import listed, ranges
 
-NO_EVIDENCE = "Common for this failure, but nothing here shows it."
+T = TypeVar("T")
+
 INFERRED = (
     "This pinpoint is inferred: no op was caught in the act. It joins the line where the process "
     "died to the last non-finite tensor seen before that, which may not be what killed it."
@@ -29,6 +32,26 @@ class Aside(str):
 
 # One fact or table cell: plain strings are prose.
 Phrase = tuple[str, ...]
+# A phrase, or its only part. Nothing is said of what is None or empty.
+Said = Phrase | str | None
+
+
+class Entry(NamedTuple):
+    label: str  # empty for a row that continues the one before it
+    phrase: Phrase
+
+
+def entries(facts: Mapping[str, Said | Sequence[Said]]) -> list[Entry]:
+    """Returns an entry for each fact that says something. A list gives rows under one label."""
+    found = []
+    for label, said in facts.items():
+        rows = filter(None, [said] if isinstance(said, str | tuple | None) else said)
+        found += [Entry("" if at else label, as_phrase(row)) for at, row in enumerate(rows)]
+    return found
+
+
+def as_phrase(said: Said) -> Phrase:
+    return said if isinstance(said, tuple) else phrase(said)
 
 
 def phrase(*parts: str | None) -> Phrase:
@@ -57,33 +80,8 @@ def inline_code(prose: str) -> list[str]:
     return [Code(piece) if i % 2 else piece for i, piece in enumerate(pieces) if piece]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def listed(items: Sequence[object], most: int) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
-
-
 def bracketed(numbers: Sequence[int]) -> str:
     return f"[{listed(numbers, 12)}]"
-
-
-def ranges(numbers: Iterable[int], most: int = 8, through: str = "-") -> str:
-    """Such as "0-3, 5, 6 and 40 more"."""
-    runs: list[list[int]] = []
-    for value in sorted(set(numbers)):
-        if runs and value == runs[-1][1] + 1:
-            runs[-1][1] = value
-        else:
-            runs.append([value, value])
-    shown = ", ".join(
-        str(low) if low == high else f"{low}{', ' if high == low + 1 else through}{high}"
-        for low, high in runs[:most]
-    )
-    left = sum(high - low + 1 for low, high in runs[most:])
-    return f"{shown} and {left:,} more" if left else shown
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:
@@ -111,10 +109,14 @@ def command_line(report: Report, most: int) -> str:
     return shell.join(report.command[:most]) + (f" [{left:,} arguments cut]" if left > 0 else "")
 
 
-def first(texts: Sequence[str], most: int) -> list[str]:
-    """The start of a list, and a last item that counts the rest."""
-    left = len(texts) - most
-    return [*texts[:most], *([Aside(f"and {left:,} more")] if left > 0 else [])]
+def first(items: Sequence[T], most: int, hint: str = "") -> list[T | Aside]:
+    """Returns the start of a list, and a last item that counts the rest."""
+    left = len(items) - most
+    return [*items[:most], *([Aside(f"and {left:,} more{hint}")] if left > 0 else [])]
+
+
+def omitted(count: int) -> str:
+    return f"And {count:,} more, cut to fit." if count > 0 else ""
 
 
 def event_name(event: Event) -> str:

@@ -16,7 +16,7 @@ from cudatriage.probe.protocol.pinpoint import FileChange, Number, Picture, Pinp
 from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
 from cudatriage.report import Audit, Cause, Fix, Report
 from cudatriage.views.credentials import REDACTED
-from cudatriage.views.plots.tensor_plots import Window
+from cudatriage.views.plots import Window
 from cudatriage.views.strings import map_text
 
 S = TypeVar("S", bound=Split)
@@ -242,7 +242,7 @@ def _picture(found: Pinpoint) -> Picture | None:
     picture, is_probability = found.picture, found.limit is None and found.valid_min is not None
     if picture is None or not (_are_classes(found) or is_probability):
         return None
-    window = Window.on(picture)
+    window = Window(picture)
     if window.labelled or (window.is_mask() and not is_probability):
         return picture
     if not isinstance(found.value, str):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from cudatriage import shell
 from cudatriage.report import Report
 from cudatriage.views.credentials import REDACTED, kind_of_named, remove_secrets
-from cudatriage.views.phrases import counted
 from cudatriage.views.private_data import without_data
 from cudatriage.views.strings import map_text
+from cudatriage.wording import counted
 
 USER = "USER"
 USER_NAME = "user name"

@@ -1,12 +1,13 @@
 """Preparing a report for other people: redacted, and cut down until it fits."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cudatriage.probe.protocol.scan_results import BadSample
-from cudatriage.report import Report
+from cudatriage.report import AuditLoader, Report
 from cudatriage.views import summary
 from cudatriage.views.redact import redact
 from cudatriage.views.strings import clip, map_text, printable
@@ -18,13 +19,12 @@ CUT = "Shortened to fit, at the places marked. The JSON report has everything."
 CUT_TO_VERDICT = "Everything but the verdict was cut to fit. The JSON report has it all."
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(NamedTuple):
     """A report with its texts cut to length. Views cut its lists, to keep their totals true."""
 
     report: Report
     rows: int
-    footnotes: tuple[str, ...]
+    footer: str
 
 
 class Drafts:
@@ -36,11 +36,12 @@ class Drafts:
         self._report, self._account = redact(report) if redacted else (report, NOT_REDACTED)
 
     def __iter__(self) -> Iterator[Draft]:
+        footer = f"Made by cudatriage {clip(self._report.tool_version, 40)}. {self._account}"
         for length, rows in LIMITS:
-            footnotes = (self._account,) if rows == LIMITS[0][1] else (self._account, CUT)
-            yield Draft(_clipped(self._report, length), rows, footnotes)
+            clipped = map_text(self._report, functools.partial(clip, length=length))
+            yield Draft(clipped, rows, footer if rows == LIMITS[0][1] else f"{footer} {CUT}")
         bare = Report(verdict=clip(summary.headline(self._report), 500))
-        yield Draft(bare, 1, (self._account, CUT_TO_VERDICT))
+        yield Draft(bare, 1, f"{footer} {CUT_TO_VERDICT}")
 
     def first_to_fit(self, render: Callable[[Draft], str], size: int) -> str:
         """The fullest rendering under `size` bytes, and so under as many characters."""
@@ -49,27 +50,18 @@ class Drafts:
 
 def _with_few_sources(report: Report) -> Report:
     """A scan can list a million samples. Those that no draft shows need only be counted."""
+
+    def shortened(loader: AuditLoader) -> AuditLoader:
+        shown, rest = loader.bad[: LIMITS[0][1]], loader.bad[LIMITS[0][1] :]
+        numbered, unnumbered = BadSample(0), BadSample(None)
+        blanks = (unnumbered if row.sample is None else numbered for row in rest)
+        return dataclasses.replace(loader, bad=(*shown, *blanks))
+
     if report.audit is None:
         return report
-    most, blank = LIMITS[0][1], BadSample(None)
-    loaders = tuple(
-        dataclasses.replace(each, bad=each.bad[:most] + (blank,) * (len(each.bad) - most))
-        for each in report.audit.loaders
-    )
-    return dataclasses.replace(report, audit=dataclasses.replace(report.audit, loaders=loaders))
-
-
-def _clipped(report: Report, length: int) -> Report:
-    return map_text(report, lambda text: clip(text, length))
+    audit = dataclasses.replace(report.audit, loaders=tuple(map(shortened, report.audit.loaders)))
+    return dataclasses.replace(report, audit=audit)
 
 
 def is_web_link(reference: str) -> bool:
     return bool(re.fullmatch(r"https?://[^\s<>\"`\\]+", reference))
-
-
-def folded_log(lines: tuple[str, ...], most: int) -> str:
-    """The excerpt, less its middle where it is too long."""
-    if len(lines) > most:
-        head = most // 2
-        lines = (*lines[:head], f"[{len(lines) - most:,} lines cut]", *lines[head - most :])
-    return "\n".join(lines)

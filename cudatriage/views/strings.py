@@ -58,7 +58,8 @@ def _map(value: Any, change: Callable[[str], str]) -> Any:
         parts = {
             name: _map(part, change)
             for name, part in vars(value).items()
+            if part and not isinstance(part, int | float)
             if not (name in _KEYWORD_FIELDS and isinstance(part, str))
         }
-        return dataclasses.replace(value, **parts)
+        return dataclasses.replace(value, **parts) if parts else value
     return value

@@ -2,24 +2,25 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from cudatriage.probe.protocol.pinpoint import Frame, Pinpoint, SampleSource, Series, format_number
 from cudatriage.report import Audit, Cause, Event, NextStep, Report
-from cudatriage.views import phrases, range_facts, source_facts
-from cudatriage.views.phrases import Aside, Code, Phrase, Place, code, counted, phrase
+from cudatriage.views import data_facts, phrases
+from cudatriage.views.phrases import (
+    Aside,
+    Code,
+    Entry,
+    Phrase,
+    Place,
+    code,
+    entries,
+    phrase,
+)
+from cudatriage.wording import counted, listed
 
 MOST_NAMED_EVENTS = 3
-
-
-class Entry(NamedTuple):
-    label: str
-    phrase: Phrase
-
-
-def labelled(label: str, rows: list[Phrase]) -> list[Entry]:
-    """Several rows under one label."""
-    return [Entry("" if at else label, row) for at, row in enumerate(rows)]
 
 
 def headline(report: Report) -> str:
@@ -67,7 +68,7 @@ class StepHeading(NamedTuple):
 
 def step_heading(report: Report) -> StepHeading:
     cause, step = cause_to_mend(report), next_step(report)
-    if report.fix and report.fix.outcome == "held":
+    if held(report):
         return StepHeading("Next step", "held")
     if cause and cause.open_question and step and step.gives_fix:
         return StepHeading("For you to decide", "open")
@@ -106,49 +107,47 @@ def bystander(report: Report) -> str | None:
 def facts(report: Report) -> list[Entry]:
     frame, doubt = site(report), bystander(report)
     mark = Aside("(only a bystander)") if doubt else None
-    found = [
-        Entry("where", phrase(phrases.place(frame), code(frame.code), mark) if frame else ()),
-        Entry("trace", phrase(doubt)),
-    ]
-    return [fact for fact in found if fact.phrase] + observations(report)
+    where = phrase(phrases.place(frame), code(frame.code), mark) if frame else ()
+    return entries({"where": where, "trace": doubt}) + observations(report)
 
 
 def observations(report: Report) -> list[Entry]:
     """The facts that follow the line of code."""
-    found = []
-    if report.pinpoint:
-        found += _pinpoint_facts(report.pinpoint)
-    elif report.events:
-        found += _event_facts(report.events[0])
-    found += [
-        Entry("loss", _divergence(metrics(report))),
-        *(_before_the_nan(report.pinpoint) if report.pinpoint else ()),
-        Entry("ranks", _rank_order(report)),
-        Entry("also", _named([e for e in report.events[1:] if e.role != "after-effect"])),
-        Entry("then", _after_effects(report)),
-        Entry("audit", _audit(report.audit) if report.audit and report.source != "scan" else ()),
-    ]
-    return [fact for fact in found if fact.phrase]
+    found, audit = report.pinpoint, report.audit
+    own = (
+        _pinpoint_facts(found) if found else _event_facts(report.events[0]) if report.events else []
+    )
+    further = {
+        "loss": _divergence(metrics(report)),
+        **(_before_the_nan(found) if found else {}),
+        "ranks": _rank_order(report),
+        "also": _named([each for each in report.events[1:] if each.role != "after-effect"]),
+        "then": _after_effects(report),
+        "audit": _audit(audit) if audit and report.source != "scan" else None,
+    }
+    return own + entries(further)
 
 
 def _pinpoint_facts(pinpoint: Pinpoint) -> list[Entry]:
     source = pinpoint.source or SampleSource()
-    return [
-        Entry("inside", _library_line(pinpoint.library_site)),
-        Entry("module", phrase(code(pinpoint.module))),
-        Entry("what", phrase(code(element(pinpoint)), _tensor(pinpoint))),
-        Entry("when", _when(pinpoint, source)),
-        Entry("file", source_facts.files(source)),
-        Entry("cell", phrase(*source_facts.cell(source), source_facts.cells_like_it(source))),
-        Entry("row", source_facts.row(source)),
-        Entry("text", source_facts.text(source)),
-        Entry("origin", origin(pinpoint)),
-        *labelled("values", range_facts.values(pinpoint.census)),
-        *labelled("limit", range_facts.limit(pinpoint)),
-    ]
+    return entries(
+        {
+            "inside": library_line(pinpoint.library_site),
+            "module": code(pinpoint.module),
+            "what": phrase(code(element(pinpoint)), _tensor(pinpoint)),
+            "when": _when(pinpoint, source),
+            "file": data_facts.files(source),
+            "cell": phrase(*data_facts.cell(source), data_facts.cells_like_it(source)),
+            "row": data_facts.row(source),
+            "text": data_facts.text(source),
+            "origin": origin(pinpoint),
+            "values": data_facts.values(pinpoint.census),
+            "limit": data_facts.limit(pinpoint),
+        }
+    )
 
 
-def _library_line(frame: Frame | None) -> Phrase:
+def library_line(frame: Frame | None) -> Phrase:
     return phrase(phrases.library_place(frame), code(frame.code)) if frame else ()
 
 
@@ -188,11 +187,11 @@ def _when(pinpoint: Pinpoint, source: SampleSource) -> Phrase:
         subset = "" if beneath is None else f" (sample {beneath} beneath the Subset)"
         parts.append(f"{'' if loader else 'dataset '}sample {pinpoint.sample}{loader}{subset}")
     elif pinpoint.batch:
-        parts.append(f"in the batch of samples {phrases.listed(pinpoint.batch, 16)}{loader}")
+        parts.append(f"in the batch of samples {listed(pinpoint.batch, 16)}{loader}")
     elif loader:
         parts.append(f"in a batch{loader}")
     return phrase(
-        ", ".join([*parts, *source_facts.moment(source)]),
+        ", ".join([*parts, *data_facts.moment(source)]),
         None if source.files else Place(pinpoint.sample_path or ""),
         Aside("(a reordered copy: that is not the row's number in your data)")
         if source.is_copy
@@ -208,7 +207,7 @@ def origin(pinpoint: Pinpoint) -> Phrase:
         if inner is None:
             return phrase(phrases.place(link), Code(link.code or link.op), did, module)
         caller = () if inner.file == link.file else (Aside("called from"), phrases.place(link))
-        return phrase(*_library_line(inner), did, module, *caller)
+        return phrase(*library_line(inner), did, module, *caller)
     source = pinpoint.source or SampleSource()
     if source.file_holds_value:  # so no line made it bad
         return ()
@@ -232,11 +231,8 @@ def _delivery(pinpoint: Pinpoint) -> Phrase:
 
 
 def _event_facts(event: Event) -> list[Entry]:
-    return [
-        Entry("what", phrase(*failure(event), _printed(event))),
-        Entry("means", phrase(event.meaning)),
-        Entry("element", phrase(event.position)),
-    ]
+    what = phrase(*failure(event), _printed(event))
+    return entries({"what": what, "means": event.meaning, "element": event.position})
 
 
 def failure(event: Event) -> Phrase:
@@ -254,19 +250,19 @@ def _printed(event: Event) -> Aside | None:
     )
 
 
-def _before_the_nan(pinpoint: Pinpoint) -> list[Entry]:
+def _before_the_nan(pinpoint: Pinpoint) -> dict[str, str]:
     def place(step: int, samples: tuple[int, ...]) -> str:
-        among = f", among samples {phrases.listed(samples, 16)}" if samples else ""
+        among = f", among samples {listed(samples, 16)}" if samples else ""
         return f"at step {step}{among if pinpoint.sample is None else ''}"
 
-    bad, names, found = pinpoint.bad_step, {"largest_grad": "gradient"}, []
+    bad, names, found = pinpoint.bad_step, {"largest_grad": "gradient"}, {}
     if bad and (jump := bad.jump):
         rise = f"from at most {jump.before:.3g} to {jump.after:.3g}"
         text = f"the {names.get(jump.name, jump.name)} rose {rise} {place(jump.step, jump.samples)}"
-        found.append(Entry("jump", (text,)))
+        found["jump"] = text
     if bad and bad.seen_in != "op":
         name = names.get(bad.seen_in, bad.seen_in)
-        found.append(Entry("first", (f"the {name} was not finite {place(bad.step, bad.samples)}",)))
+        found["first"] = f"the {name} was not finite {place(bad.step, bad.samples)}"
     return found
 
 
@@ -324,3 +320,45 @@ def _audit(audit: Audit) -> Phrase:
         f"{counted(audit.violations, 'bad element')} in {len(audit.samples):,}{total} samples."
     )
     return phrase(text, None if audit.complete else Aside("(incomplete: there may be more)"))
+
+
+# What came of `fix`
+
+
+def held(report: Report) -> bool:
+    return report.fix is not None and report.fix.outcome == "held"
+
+
+def trials(report: Report, most: int) -> list[Entry]:
+    """The evidence for what `fix` did, and why each other change was not kept."""
+    if (fix := report.fix) is None:
+        return []
+    groups: dict[str, list[str | Phrase]] = {
+        "trial": [each.why for each in fix.changes if each.kept],
+        "effect": list(fix.effects),
+        "not kept": list(_not_kept(report)),
+        "beware": list(fix.consequences),
+        "next fault": [fix.next_cause.summary] if fix.next_cause else [],
+    }
+    return entries({k: phrases.first([*dict.fromkeys(rows)], most) for k, rows in groups.items()})
+
+
+def _not_kept(report: Report) -> Iterator[Phrase]:
+    """A change that only waits for the user's answer is in the next step already."""
+    cause = cause_to_mend(report)
+    waiting = cause.changes if cause and cause.open_question else ()
+    for each in report.fix.changes if report.fix else ():
+        if not each.kept and (each.change.objections or each.change not in waiting):
+            yield f"{each.change.text}.", Aside(each.why)
+
+
+def diff_lines(patch: str | None, most: int) -> list[tuple[str, str]]:
+    """Each line of a diff, after its kind: "added", "removed", "heading" or "context"."""
+    lines = phrases.first((patch or "").splitlines(), most)
+    return [(_kind_of_line(line), line) for line in lines]
+
+
+def _kind_of_line(line: str) -> str:
+    if line.startswith(("--- a/", "+++ b/", "@@")):
+        return "heading"
+    return {"+": "added", "-": "removed"}.get(line[:1], "context")

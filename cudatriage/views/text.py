@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from cudatriage.probe.protocol.pinpoint import format_number
 from cudatriage.probe.protocol.scan_results import BadSample
 from cudatriage.report import Attempt, Audit, AuditLoader, Cause, NextStep, Report
-from cudatriage.views import coverage, fix_facts, phrases, summary
-from cudatriage.views.phrases import Aside, Code, Phrase, Place, phrase
+from cudatriage.views import data_facts, phrases, summary
+from cudatriage.views.phrases import Aside, Code, Entry, Phrase, Place, Said, entries, phrase
 from cudatriage.views.strings import clip, map_text, one_line, printable
-from cudatriage.views.summary import Entry, labelled
 from cudatriage.views.terminal import Terminal
+from cudatriage.wording import counted
 
 SCREEN_LINES = 30
 FEWEST_CAUSES = 2
 MOST_EVIDENCE = 3
 MOST_ROWS = 6
-MOST_DIFF_LINES = 60
+MOST_LINES_OF_A_LIST = 60
 DIFF_COLOURS = {"added": "green", "removed": "red", "heading": "dim"}
 LONGEST_TEXT = 600
 GAP = "   "
@@ -42,9 +42,9 @@ def render_text(report: Report, terminal: Terminal) -> str:
         causes = [] if report.pinpoint else _causes(page, report, SCREEN_LINES - taken)
         blocks = [verdict, warnings, facts, causes, step]
     else:
-        held = fix_facts.held(report)
+        held = summary.held(report)
         outcome = page.prose(report.fix.summary, "green" if held else "yellow", bold=True)
-        trials = page.facts(fix_facts.evidence(report, MOST_ROWS))
+        trials = page.facts(summary.trials(report, MOST_ROWS))
         crash = [page.prose(f"The crash: {summary.verdict(report)}", bold=True), facts]
         if held:
             blocks = [outcome, warnings, page.diff(report.fix.patch), step, trials, *crash]
@@ -54,43 +54,43 @@ def render_text(report: Report, terminal: Terminal) -> str:
 
 
 def _further_facts(report: Report) -> Iterator[Entry]:
-    if report.audit and report.source != "scan":
-        yield from _audit(report.audit)
+    scan = report.audit if report.source == "scan" else None
+    if report.audit and not scan:
+        yield from entries({"": _groups(report.audit)})
     if report.pinpoint:
-        yield from labelled("why", _reasons(report))
-    if report.audit and report.source == "scan":
-        yield from labelled("bad", _bad_samples(report.audit))
-        for loader in report.audit.loaders:
-            yield from labelled("covered", coverage.of_loader(loader))
+        yield from entries({"why": _reasons(report)})
+    if scan:
+        yield from entries({"bad": _bad_samples(scan)})
+        yield from data_facts.covered(scan, MOST_LINES_OF_A_LIST)
     elif not report.pinpoint:
-        yield from labelled("ran", [_attempt(a) for a in report.attempts[-MOST_ROWS:]])
+        yield from entries({"ran": [_attempt(each) for each in report.attempts[-MOST_ROWS:]]})
 
 
-def _reasons(report: Report) -> list[Phrase]:
+def _reasons(report: Report) -> list[str]:
     """The leading cause and what speaks for it, less what the lines above have said."""
     cause = summary.leading_cause(report)
     if cause is None or not cause.evidence:
         return []
     fresh = summary.fresh_evidence(cause)
-    return [(cause.summary,), *((Aside(text),) for text in fresh[:MOST_EVIDENCE])]
+    return [cause.summary, *map(Aside, fresh[:MOST_EVIDENCE])]
 
 
-def _audit(audit: Audit) -> Iterator[Entry]:
+def _groups(audit: Audit) -> list[Said]:
     several = len({group.dataset for group in audit.groups}) > 1
-    for group in audit.groups[:MOST_ROWS]:
+    rows = []
+    for group in audit.groups:
         value = "a bad value" if group.value is None else format_number(group.value)
         samples = f" in {phrases.numbered('sample', group.samples)}" if group.samples else ""
         dataset = f" of {group.dataset}" if several and group.dataset and samples else ""
-        count = Aside(f"({phrases.counted(group.count, 'element')})")
-        yield Entry("", phrase(phrases.place(group.site), value + samples + dataset, count))
-    if len(audit.groups) > MOST_ROWS:
-        yield Entry("", (Aside(f"and {len(audit.groups) - MOST_ROWS:,} more in the JSON report"),))
+        count = Aside(f"({counted(group.count, 'element')})")
+        rows.append(phrase(phrases.place(group.site), value + samples + dataset, count))
+    return [*phrases.first(rows, MOST_ROWS, " in the JSON report")]
 
 
 def _bad_samples(audit: Audit) -> list[Phrase]:
     # A sample that fails several checks is shown once. A row with no sample is a batch of its own.
     by_sample: dict[object, tuple[AuditLoader, BadSample]] = {}
-    for loader, row in coverage.bad_samples(audit):
+    for loader, row in data_facts.bad_samples(audit):
         by_sample.setdefault(
             id(row) if row.sample is None else (id(loader), row.sample), (loader, row)
         )
@@ -98,8 +98,8 @@ def _bad_samples(audit: Audit) -> list[Phrase]:
     rows = [
         phrase(
             f"{'a batch' if row.sample is None else row.sample} of {loader.name}",
-            *coverage.what_is_wrong(row),
-            *coverage.where_it_is(row),
+            *data_facts.what_is_wrong(row),
+            *data_facts.where_it_is(row),
         )
         for loader, row in every[:MOST_ROWS]
     ]
@@ -125,7 +125,7 @@ def _causes(page: _Page, report: Report, room: int) -> list[str]:
         block += _advice(page, cause, step if shown == 0 else NextStep(""))
         left = len(causes) - shown
         if shown >= FEWEST_CAUSES and len(lines + block) + (left > 1) > room:
-            more = f"And {phrases.counted(left, 'less likely cause')}: see -o report.html."
+            more = f"And {counted(left, 'less likely cause')}: see -o report.html."
             return lines + page.prose(more, "dim", lead="  ")
         lines, heading = lines + block, title
     return lines
@@ -133,8 +133,7 @@ def _causes(page: _Page, report: Report, room: int) -> list[str]:
 
 def _advice(page: _Page, cause: Cause, step: NextStep) -> list[str]:
     """What the next step is about to say is not said twice."""
-    evidence = labelled("seen", [(text,) for text in cause.evidence[:MOST_EVIDENCE]])
-    lines = page.facts(evidence, CAUSE_INDENT)
+    lines = page.facts(entries({"seen": list(cause.evidence[:MOST_EVIDENCE])}), CAUSE_INDENT)
     if cause.check and cause.check == step.command:
         lines += page.facts([Entry("check", SEE_BELOW)], CAUSE_INDENT)
     elif cause.check:
@@ -171,9 +170,7 @@ class _Page:
         return [self._terminal.paint(line, colour, bold=bold) for line in lines]
 
     def remarks(self, lead: str, texts: tuple[str, ...], colour: str) -> list[str]:
-        shown = list(texts[:MOST_ROWS])
-        if len(texts) > MOST_ROWS:
-            shown.append(f"{len(texts) - MOST_ROWS:,} more are in the JSON report.")
+        shown = phrases.first(texts, MOST_ROWS, " in the JSON report.")
         return [line for text in shown for line in self.prose(text, colour, lead=lead)]
 
     def pasteable(self, text: str, lead: str) -> list[str]:
@@ -185,7 +182,7 @@ class _Page:
     def diff(self, patch: str | None) -> list[str]:
         return [
             self._terminal.paint(clip(line, LONGEST_TEXT), DIFF_COLOURS.get(kind))
-            for kind, line in fix_facts.diff_lines(patch, MOST_DIFF_LINES)
+            for kind, line in summary.diff_lines(patch, MOST_LINES_OF_A_LIST)
         ]
 
     def facts(self, facts: list[Entry], indent: int = 2) -> list[str]:

@@ -86,7 +86,7 @@ def test_check_tries_both_examples(tmp_path, old, new, printed):
         ("value == 99", "valeu == 99", "no fact or term 'valeu'"),
         ("value == 99", "value ==", "not valid"),
         ("{{ element }}", "{{ elemnt }}", "no fact or term 'elemnt'"),
-        ("{ value = 98 }", "{ valeu = 98 }", "near_miss holds a fact of an unknown name"),
+        ("{ value = 98 }", "{ valeu = 98 }", "there is no fact 'valeu'"),
         (
             'clues = ["value", "delivered"]',
             'overrides = ["no-such-rule"]',

@@ -59,3 +59,8 @@ def test_the_first_dead_test_is_named_where_the_summary_cuts_its_error(cut, firs
         f"FAILED test_a.py::test_y - {ASSERT_ERROR}"
     )
     assert triage(log).next_step.command.endswith(f"pytest test_a.py::test_{first}")
+
+
+def test_a_torch_of_unknown_age_is_not_said_to_be_out_of_reach():
+    text = triage(f"THCudaCheck FAIL file=THCGeneral.cpp\n{assertion()}").next_step.text
+    assert "needs 1.7 or later" in text and "cannot" not in text

@@ -6,11 +6,10 @@ import random
 import pytest
 
 from cudatriage.diagnosis import signature_files
-from cudatriage.diagnosis.causes.cause_facts import CauseFacts
+from cudatriage.diagnosis.causes.cause_facts import CauseFacts, NotMeasured
 from cudatriage.diagnosis.causes.engine import CauseEngine, check_rule, example_engine
 from cudatriage.diagnosis.causes.expressions import evaluate
 from cudatriage.diagnosis.causes.terms import Terms
-from cudatriage.diagnosis.causes.unmeasured import NotMeasured
 
 DATABASE = signature_files.load()
 RULE = """

@@ -127,6 +127,7 @@ def test_a_team_can_replace_a_built_in_signature(tmp_path):
             "conditions: Expected `array`",
         ),
         ('conditions = ["radius > 0"]', 'condition_pattern = "radius ("', "not a valid pattern"),
+        ('files = ["splat.cu"]', 'kernels = { "splat(" = "true" }', "not a valid pattern"),
         ('clues = ["pruned", "diverged"]', 'clues = ["omen"]', "no clue 'omen'"),
         ("weight = 3", 'weight = "3"', "weight: Expected `int`"),
     ],

@@ -10,7 +10,7 @@ from cudatriage import triage
 from cudatriage.diagnosis import signature_files
 from cudatriage.logs.input.sources import Source
 from cudatriage.logs.parse import counting
-from cudatriage.logs.parse.passages import WORDS_PER_FINDER, trigger_words
+from cudatriage.logs.parse.passages import WORDS_PER_FINDER, Triggers
 from tests.logs.crashes import (
     CONDITION,
     CRASH,
@@ -160,6 +160,6 @@ def test_a_json_record_with_a_schema_version_is_not_taken_for_a_report():
 
 
 def test_the_built_in_trigger_words_fit_one_fast_search():
-    words = trigger_words(signature_files.load().phrases())
+    words = Triggers(signature_files.load().phrases()).words
     assert len(words) <= WORDS_PER_FINDER
     assert min(map(len, words)) >= 4  # a shorter one makes the search twice as slow

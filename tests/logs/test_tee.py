@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from cudatriage import triage
-from cudatriage.logs.input.folding import FloodFolder
+from cudatriage.logs.input.live import FloodFolder
 from tests.logs.crashes import CRASH, assertion, flood, traceback
 from tests.support import TOOL, environment
 

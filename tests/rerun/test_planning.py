@@ -105,6 +105,13 @@ def test_a_compiled_crash_that_is_gone_points_at_the_compiler():
     assert "--keep-compile" in report.next_step.command
 
 
+@pytest.mark.parametrize(("now", "differs"), [("2.1.2", False), ("2.13.0", True)])
+def test_a_version_differs_unless_the_log_gives_its_start(now, differs):
+    result = attempt(ending={"status": 0}, environment={"torch": now})
+    notes = held_against(f"PyTorch version: 2.1\n{LOSS_ASSERT}", result).notes
+    assert (f"It had torch {now}, not 2.1." in notes[0]) == differs
+
+
 def test_a_different_failure_may_be_our_doing():
     finding = dataclasses.replace(FINDING, family="index-select")
     assert (

@@ -46,7 +46,7 @@ def test_the_answer_is_in_view_and_the_details_are_folded():
     assert "Give the last layer one output for each class." in answer
     assert "```text\ncudatriage run -- python train.py\n```" in answer
     assert re.findall("<summary>(.*)</summary>", details) == [
-        *("Likely causes", "The failure", "Other errors", "Traceback", "Environment", "Log")
+        *("Likely causes", "The failure", "Traceback", "Other errors", "Environment", "Log")
     ]
     assert "in fit  <- bystander" in details
     assert "**driver:** not in the log" in details

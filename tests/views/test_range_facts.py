@@ -10,9 +10,9 @@ from cudatriage import views
 from cudatriage.probe.explain import value_summary
 from cudatriage.probe.protocol.census import Census, CensusValue, FileDifference, Split
 from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, SampleSource
-from cudatriage.probe.protocol.scan_results import FieldCheck
+from cudatriage.probe.protocol.scan_results import BadSample, FieldCheck
 from cudatriage.report import Audit, AuditLoader, Cause, Event, NextStep, Report
-from cudatriage.views.plots.tensor_plots import Window, census_bars
+from cudatriage.views.plots import Window, census_bars
 from tests.views import reports
 
 SHARED = ["html", "markdown"]
@@ -130,7 +130,7 @@ def test_a_scan_that_only_warns_shows_the_values_that_it_warns_of(format):
 
 def test_census_bars_never_merge_across_the_limit_or_over_values_that_are_not_listed():
     drawn, _, unit = census_bars(counts(dict.fromkeys(range(90), 2), limit=61), 61)
-    assert (unit, sum(bar.count for bar in drawn)) == ("elements", 180)
+    assert (unit, sum(bar.amount for bar in drawn)) == ("elements", 180)
     assert next(bar for bar in drawn if bar.is_past_limit).label == "61 to 62"
     ends = dict.fromkeys([*range(50), *range(950, 1000)], 1)
     drawn, _, _ = census_bars(counts(ends, limit=2000, distinct=1000), 2000)
@@ -142,7 +142,7 @@ def test_a_large_mask_is_drawn_whole_and_keeps_a_single_bad_pixel():
     masks[1, :, 250:], masks[1, 3, 5], masks[1, 300, 499] = 2, 38, 75
     picture = value_summary.picture("masks", masks, masks > 2, (1, 3, 5))
     assert (picture.caption, picture.stride, picture.bad) == ("masks[1]", 8, ((0, 0), (37, 62)))
-    regions = Window.on(picture).regions()
+    regions = Window(picture).regions()
     assert [each.value for each in regions] == ["0", "2", "38", "75"]
     assert len({each.colour for each in regions}) == 4
     assert "75 (bad)" in views.render(changed(picture=picture), "html")
@@ -155,3 +155,13 @@ def test_an_image_is_drawn_only_without_redaction():
     assert 'class="ct-heat"' in views.render(report, "html", redact=False)
     page = views.render(report, "html")
     assert 'class="ct-heat"' not in page and "could show your data" in page
+
+
+@pytest.mark.parametrize("format", SHARED)
+@pytest.mark.parametrize("last", [299, None])
+def test_rows_that_are_cut_from_a_long_list_do_not_pass_for_unnumbered_ones(format, last):
+    bad = tuple(map(BadSample, [*range(299), last]))
+    loader = AuditLoader("train", samples=tuple(range(299)), checked=900, bad=bad)
+    text = views.render(Report(source="scan", audit=Audit(loaders=(loader,))), format)
+    assert ("those with no number" in text) == (last is None)
+    assert "And 100 more" in text

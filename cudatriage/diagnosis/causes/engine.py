@@ -19,9 +19,8 @@ import msgspec
 import regex
 
 from cudatriage import shell
-from cudatriage.diagnosis.causes.cause_facts import CauseFacts
+from cudatriage.diagnosis.causes.cause_facts import OF_A_LOG, CauseFacts, NotMeasured, in_words
 from cudatriage.diagnosis.causes.terms import Terms
-from cudatriage.diagnosis.causes.unmeasured import OF_A_LOG, NotMeasured, in_words
 from cudatriage.diagnosis.database import CauseRule, Clue, Database, Job, Signature, SignatureCause
 from cudatriage.facts.log_facts import LogFacts, Sighting, find, shorten
 from cudatriage.probe.protocol.pinpoint import Frame

@@ -10,7 +10,7 @@ import jinja2.meta
 import jinja2.nodes
 import jinja2.sandbox
 
-from cudatriage.diagnosis.causes.unmeasured import NotMeasured
+from cudatriage.diagnosis.causes.cause_facts import NotMeasured
 from cudatriage.probe.protocol.pinpoint import format_number
 
 

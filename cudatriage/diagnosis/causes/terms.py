@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from cudatriage.diagnosis.causes.cause_facts import CauseFacts
-from cudatriage.diagnosis.causes.unmeasured import NotMeasured
+from cudatriage.diagnosis.causes.cause_facts import CauseFacts, NotMeasured
 from cudatriage.migrations import RETIRED_FACTS
 
 _INDEX_FAMILIES = ("index-select", "gather-scatter", "tensor-index")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.fixes import changes
-from cudatriage.diagnosis.fixes.mismatch import Mismatch
+from cudatriage.diagnosis.fixes.changes import Mismatch
 from cudatriage.probe.protocol.census import FileDifference
 from cudatriage.probe.protocol.pinpoint import NAN_AS_INTEGER, Frame, Pinpoint
 from cudatriage.report import Cause, CauseId, ProposedChange

@@ -4,6 +4,7 @@ These are what a hasty fix leaves behind: the crash is gone, and the training is
 """
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,13 @@ from cudatriage.probe.protocol.census import Census
 from cudatriage.probe.protocol.pinpoint import Frame
 from cudatriage.probe.protocol.scan_results import FieldCheck
 from cudatriage.report import AuditLoader
+from cudatriage.wording import ranges
 
 _LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss", "one_hot")
 _ELEMENTS_PER_VALUE = 10  # at which the values that were seen are taken to be all that there are
 _MOST_CLASSES = 100  # a census lists every value only up to here
+
+_listed = functools.partial(ranges, through=" to ")
 
 
 class CheckCensus(NamedTuple):
@@ -126,10 +130,3 @@ def _by_place(counted: Sequence[CheckCensus]) -> list[list[CheckCensus]]:
     for each in counted:
         groups[each.check.op, each.check.fields, each.limit].append(each)
     return list(groups.values())
-
-
-def _listed(values: set[int]) -> str:
-    ordered = sorted(values)
-    if len(ordered) > 3 and ordered[-1] - ordered[0] + 1 == len(ordered):
-        return f"{ordered[0]} to {ordered[-1]}"
-    return ", ".join(map(str, ordered[:12])) + (" and more" if ordered[12:] else "")

@@ -1,5 +1,6 @@
-"""Matches what was printed to signatures, joins the files of a job, and finds the root."""
+"""Matches what was printed to signatures, finds the root, and gives the events and the ranks."""
 
+import collections
 import dataclasses
 import signal
 import sys
@@ -8,14 +9,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cudatriage.diagnosis.database import Database, Raised, RootPriority, Signature
-from cudatriage.facts.log_facts import Assertion, LogFacts, Printing
+from cudatriage.diagnosis.database import Database, Raised, RootPriority, Signature, location_of
+from cudatriage.facts.log_facts import Assertion, LogFacts, PrintedStack, Printing, find
 from cudatriage.probe.protocol.pinpoint import Family
-from cudatriage.report import Role
+from cudatriage.report import Cause, Event, Launch, Rank, Role
+from cudatriage.wording import listed, runs
 
 MAX_FAILURES = 64
 _PRIORITIES: tuple[RootPriority, ...] = typing.get_args(RootPriority)
 _NOT_ASSERTS = ("illegal-access", "segfault", "out-of-memory", "collective-timeout")
+
+MAX_LAUNCHES = 64
+_POSITIONS_SHOWN = 8
+_UNKNOWN_MEANING = "No signature covers this assertion. Its file and condition say what it checks."
 
 
 class RankPrinting(NamedTuple):
@@ -184,3 +190,80 @@ def _role(failure: Failure, root: Failure) -> Role:
     if failure.priority == "vague":
         return "after-effect" if root.is_assert else "other"
     return "other" if failure.priority == "primary" else "after-effect"
+
+
+def build_event(failure: Failure, root: Failure, causes: tuple[Cause, ...]) -> Event:
+    signature, assertion = failure.signature, failure.assertion
+    explained = failure.role != "after-effect"
+    launches = _launches(assertion) if assertion else []
+    return Event(
+        family=root.family if failure.priority == "echo" else failure.family,
+        role=failure.role,
+        signature=signature.id if signature else None,
+        title=failure.title,
+        meaning=signature.meaning if signature else _UNKNOWN_MEANING,
+        ops=signature.ops if signature and explained else (),
+        file=assertion.file if assertion else None,
+        line=assertion.line if assertion else None,
+        condition=assertion.condition if assertion else None,
+        kernel=assertion.kernel if assertion else None,
+        message=assertion.detail if assertion else failure.message,
+        count=failure.count,
+        ranks=tuple(sorted(rank for rank in failure.ranks if rank is not None)),
+        launches=tuple(launches[:MAX_LAUNCHES]),
+        launches_complete=not (assertion and launches)
+        or (assertion.threads_complete and len(launches) <= MAX_LAUNCHES),
+        position=_position(signature, assertion) if signature and assertion else None,
+        causes=causes,
+        wont_help=signature.wont_help if signature and explained else (),
+        references=signature.references if signature and explained else (),
+    )
+
+
+def _launches(assertion: Assertion) -> list[Launch]:
+    by_block = collections.defaultdict(list)
+    for block, thread in sorted(assertion.threads):
+        by_block[block].append(thread)
+    return [Launch(block, tuple(runs(threads))) for block, threads in by_block.items()]
+
+
+def _position(signature: Signature, assertion: Assertion) -> str | None:
+    rule = next((r for r in signature.positions if find(r.location, location_of(assertion))), None)
+    if rule is None or not assertion.threads:
+        return None
+    places = {rule.per_block * block[0] + rule.per_thread * x for block, x in assertion.threads}
+    spans = [f"{low}" if low == high else f"{low} to {high}" for low, high in runs(places)]
+    where = listed(spans, _POSITIONS_SHOWN)
+    return f"{rule.says.replace('{}', where)} Lines can be lost, so others may be bad too."
+
+
+def build_ranks(
+    logs: Sequence[LogFacts], failures: Sequence[Failure], peer_error: PrintedStack | None
+) -> tuple[Rank, ...]:
+    """Failed ranks in order, from the one that the crash began on; then those that said nothing."""
+    hosts = {rank: host for log in logs for rank, host in log.ranks.items()}
+    ranks: dict[int, Rank] = {}
+    if (
+        failures
+        and failures[0].priority == "collective"
+        and peer_error
+        and peer_error.rank is not None
+    ):
+        ranks[peer_error.rank] = Rank(
+            peer_error.rank, "root", hosts.get(peer_error.rank), peer_error.exception
+        )
+    # Those that report a timeout are the ones left waiting.
+    faults = [failure for failure in at_fault(failures) if failure.priority != "collective"]
+    first = first_rank(faults)
+    for place, failure in enumerate([*faults, *failures]):
+        for _, rank, printing in failure.printings:
+            if rank is not None and rank not in ranks:
+                host = printing.host or hosts.get(rank)
+                if place >= len(faults):
+                    ranks[rank] = Rank(rank, "after-effect", host, failure.title)
+                else:
+                    ranks[rank] = Rank(
+                        rank, "root" if rank == first else "failed", host, failure.title
+                    )
+    quiet = [Rank(rank, "silent", hosts[rank]) for rank in sorted(hosts.keys() - ranks.keys())]
+    return (*ranks.values(), *quiet) if failures else ()

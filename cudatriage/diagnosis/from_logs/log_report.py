@@ -8,8 +8,13 @@ from collections.abc import Iterator, Sequence
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts
 from cudatriage.diagnosis.causes.engine import TELLING_WEIGHT, CauseEngine, RankedCause
 from cudatriage.diagnosis.database import Database
-from cudatriage.diagnosis.from_logs.failures import MAX_FAILURES, Failure, find_failures
-from cudatriage.diagnosis.from_logs.log_events import build_event, build_ranks
+from cudatriage.diagnosis.from_logs.failures import (
+    MAX_FAILURES,
+    Failure,
+    build_event,
+    build_ranks,
+    find_failures,
+)
 from cudatriage.diagnosis.from_logs.next_step import LATE_STEP, next_step_for
 from cudatriage.diagnosis.from_logs.traceback_trust import choose_stack, describe, is_ordinary
 from cudatriage.diagnosis.from_logs.trends import Trend, trends

@@ -15,6 +15,7 @@ from cudatriage.report import NextStep, Traceback
 _RUN = ("cudatriage", "run", "--")
 _NOTEBOOK = ("<ipython-input", "Cell In", "Input In", "ipykernel_", ".ipynb")
 LATE_SECONDS, LATE_STEP = 600, 2000
+_UNREACHED = ", which `cudatriage run` cannot look inside"
 _IN_THE_DATA = ("label-range", "vocab-mismatch", "sequence-too-long", "bad-data")
 _TEST_FILE = re.compile(r"(?:^|[/\\])(?:test_?\w*|\w+_test)\.py$")
 
@@ -36,8 +37,7 @@ def next_step_for(
         return NextStep(best.fix, gives_fix=True)
     if best and (stack := _out_of_reach(environment)):
         return NextStep(
-            f"This job runs on {stack}, which `cudatriage run` cannot look inside. "
-            "Check the likeliest cause yourself with this:",
+            f"This job runs on {stack}. Check the likeliest cause yourself with this:",
             best.check,
         )
     goal = "the tensor, the element and the line" if root.is_assert else "the line that fails"
@@ -77,11 +77,13 @@ def next_step_for(
 def _out_of_reach(environment: dict[str, str]) -> str | None:
     torch, python = environment.get("torch", ""), environment.get("python", "")
     if "framework" in environment and not torch:
-        return environment["framework"]
+        return f"{environment['framework']}{_UNREACHED}"
+    if len(_version(torch)) == 1:  # only old file names show its age
+        return f"torch {torch}, and `cudatriage run` needs 1.7 or later"
     if torch and _version(torch) < OLDEST_CHECKED_TORCH:
-        return f"torch {torch}"
+        return f"torch {torch}{_UNREACHED}"
     if python and _version(python) < OLDEST_PYTHON:
-        return f"Python {python}"
+        return f"Python {python}{_UNREACHED}"
     return None
 
 

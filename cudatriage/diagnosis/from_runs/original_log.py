@@ -7,13 +7,13 @@ from collections.abc import Callable
 from cudatriage.diagnosis.causes.cause_facts import facts_of, short_place
 from cudatriage.diagnosis.causes.expressions import evaluate
 from cudatriage.diagnosis.database import Database, Signature
+from cudatriage.diagnosis.from_logs.next_step import LATE_STEP
 from cudatriage.diagnosis.from_runs.crashes import Crash
 from cudatriage.diagnosis.from_runs.outcome import changes
 from cudatriage.facts.log_facts import find
 from cudatriage.facts.run_facts import AttemptResult
 from cudatriage.report import Event, NextStep, Report
 
-LATE_STEP = 1000
 HOW_TO_RESUME = (
     "With --resume, a Hugging Face Trainer or Lightning job starts from its last checkpoint. "
     "Any other job needs its own option for that."
@@ -184,6 +184,7 @@ def _differences(attempt: AttemptResult, original: Report, report: Report) -> st
     found = [*([] if attempt.on_gpu else ["It ran on the CPU."]), *changes(attempt)]
     for name, was in original.environment.items():
         now = report.environment.get(name)
-        if now is not None and not now.startswith(was):
+        # A log may give only the start of a version: 2.1 fits 2.1.2, but not 2.13.
+        if now is not None and not re.match(rf"{re.escape(was)}(?!\d)", now):
             found.append(f"It had {name} {now}, not {was}.")
     return f"What differed from the original run: {' '.join(found) or 'Only the checks.'}"

@@ -7,6 +7,7 @@ from cudatriage.diagnosis.from_runs.crashes import Crash, fallbacks_fault
 from cudatriage.facts.run_facts import AttemptResult, Ending, Process, first_to_fail
 from cudatriage.probe.protocol.records import Halt
 from cudatriage.report import Attempt, NextStep, Rank
+from cudatriage.wording import counted
 
 SIGKILL_STATUS = 137
 NO_CRASH_SO_FAR = ", with no crash so far"
@@ -87,12 +88,15 @@ def _stood_aside(attempt: AttemptResult) -> bool:
 
 
 def _cut_short(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | None:
-    ending, halt, so_far = attempt.ending, halt_of(attempt), NO_CRASH_SO_FAR * crash_free
+    ending, halt, so_far = attempt.ending, halt_of(attempt), NO_CRASH_SO_FAR if crash_free else ""
     reason = (ending and ending.stopped_for) or (halt and halt.reason)
     if reason == "stall" and halt is not None:
         return reason, f"A thread sat in {halt.place} for {halt.seconds:g} s, so the job was ended."
     if reason == "max-steps":
-        return reason, f"The job was stopped at its limit of {_steps(attempt)}{so_far}."
+        return (
+            reason,
+            f"The job was stopped at its limit of {counted(attempt.steps, 'step')}{so_far}.",
+        )
     if reason == "scanned":
         return reason, f"The scan ended the job{_after(attempt)}."
     if reason == "timeout":
@@ -115,10 +119,8 @@ def _error_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
         error = culprit.exception.headline
         if culprit.died_of_device_assert:
             return "error", f"The job died of a device-side assert that no check caught: {error}"
-        return (
-            "error",
-            f"The job failed with an error{' that is no device assert' * crash_free}: {error}",
-        )
+        denial = " that is no device assert" if crash_free else ""
+        return "error", f"The job failed with an error{denial}: {error}"
     if ending is not None and ending.status != 0:
         denial = ", with no device assert" if crash_free else ""
         return "error", f"The job {_exit_in_words(ending)}{_after(attempt)}{denial}."
@@ -126,7 +128,7 @@ def _error_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str] | No
 
 
 def _own_end(attempt: AttemptResult, crash_free: bool) -> tuple[str, str]:
-    ending, so_far = attempt.ending, NO_CRASH_SO_FAR * crash_free
+    ending, so_far = attempt.ending, NO_CRASH_SO_FAR if crash_free else ""
     if any(process.running for process in attempt.processes):
         return "running", f"The job is still running{_after(attempt)}{so_far}."
     if ending is None and not all(p.exited for p in attempt.workers if p.identity.parent is None):
@@ -150,12 +152,8 @@ def _exit_in_words(ending: Ending) -> str:
     return f"exited with status {ending.status}"
 
 
-def _steps(attempt: AttemptResult) -> str:
-    return f"{attempt.steps:,} step{'s' * (attempt.steps != 1)}"
-
-
 def _after(attempt: AttemptResult) -> str:
-    return f" after {_steps(attempt)}" if attempt.steps else ""
+    return f" after {counted(attempt.steps, 'step')}" if attempt.steps else ""
 
 
 RESUME = "If the crash comes late, try `cudatriage scan`, or resume from the last checkpoint."
@@ -241,7 +239,7 @@ def _rank_row(rank: int, process: Process, root: Process | None) -> Rank:
         aborted = not process.finding and "Aborted" in process.crash_dump.partition("\n")[0]
         follows = root is not None and not process.finding and (process.lost_a_peer or aborted)
         return Rank(rank, "after-effect" if follows else "failed", host, error)
-    progress = f"after {process.steps} step{'s' * (process.steps != 1)}"
+    progress = f"after {counted(process.steps, 'step')}"
     if process.running:
         return Rank(rank, "running", host, f"last seen {progress}")
     if process.exited or process.halt:

@@ -1,4 +1,4 @@
-"""Undoes compression and wide encodings, and cuts the result into blocks.
+"""Undoes compression, wide encodings and JSON documents, and cuts the result into blocks.
 
 Each step takes and gives an iterator of byte chunks, so memory stays flat.
 """
@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cudatriage.errors import TriageError
+from cudatriage.facts.log_facts import SavedReport
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -35,6 +36,12 @@ _ASSERTION_CUTS = (
 )
 _OTHER_CUTS = (b"\n", b"\r", b"failed.", b" ")
 _CUT_WINDOW = 4096
+
+MAX_DOCUMENT = 16 << 20
+_OPENING = re.compile(rb'\s*\{\s*"(\w+)"\s*:')
+_SORTED_REPORT = re.compile(rb'\s*\{\s*"attempts"\s*:\s*\[\s*\{\s*"changes"')  # as by `jq -S`
+# A file of JSON lines goes on with another object; a document does not.
+_SECOND_RECORD = re.compile(rb"\}\s*\n\{")
 
 
 def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
@@ -140,3 +147,54 @@ def _decompress(name: str, kind: Any, packed: _ChunkFile, warnings: list[str]) -
             f"The compressed data in {name} is cut off or damaged. "
             "Only the part before that was read, so the crash may be missing."
         )
+
+
+def open_document(
+    name: str, chunks: Iterator[bytes], warnings: list[str]
+) -> SavedReport | Iterator[bytes]:
+    """A saved report, a notebook's outputs, or else the stream as it was."""
+    head, chunks = peek(chunks, 1 << 16)
+    opening = _OPENING.match(head.removeprefix(codecs.BOM_UTF8))
+    if not opening or _SECOND_RECORD.search(head):
+        return chunks
+    if opening[1] == b"schema_version" or _SORTED_REPORT.match(head):
+        return SavedReport(name, b"".join(chunks))
+    data, chunks = peek(chunks, MAX_DOCUMENT)
+    document = _parse(data) if len(data) < MAX_DOCUMENT else {}
+    if {"schema_version", "events"} <= document.keys():
+        return SavedReport(name, data)
+    if isinstance(document.get("cells"), list):
+        return (text.encode("utf-8", "replace") for text in _outputs(document["cells"]))
+    if opening[1] == b"cells":
+        warnings.append(
+            f"The notebook {name} is damaged or larger than {MAX_DOCUMENT >> 20} MB, "
+            "so it was read as plain text, source cells included."
+        )
+    return chunks
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(data))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _outputs(cells: list[Any]) -> Iterator[str]:
+    for cell in cells:
+        for output in _items(_field(cell, "outputs")):
+            text = _field(output, "text") or _field(_field(output, "data"), "text/plain")
+            yield "".join(map(str, _items(text))) + "\n"
+            if traceback := _items(_field(output, "traceback")):
+                yield "\n".join(map(str, traceback)) + "\n"
+            elif error := _field(output, "ename"):
+                yield f"{error}: {_field(output, 'evalue')}\n"
+
+
+def _field(holder: object, key: str) -> object:
+    return holder.get(key) if isinstance(holder, dict) else None
+
+
+def _items(value: object) -> list[Any]:
+    """Notebooks store text as one string or as a list of lines."""
+    return value if isinstance(value, list) else [value] if value else []

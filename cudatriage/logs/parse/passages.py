@@ -47,8 +47,12 @@ class Triggers:
     """The search for trigger words, built once for all of a job's files."""
 
     def __init__(self, phrases: Iterable[SearchPhrase]) -> None:
-        self.words = trigger_words(phrases)
-        words = list(self.words)
+        # Each word, and whether it can signal a failure. The first is for any Python exception.
+        self.words = {b"Error: ": True}
+        for phrase in phrases:
+            for word in map(str.encode, phrase.words if phrase.anywhere else ()):
+                self.words[word] = phrase.failure or self.words.get(word, False)
+        words = sorted(self.words)  # alike words side by side give fewer false starts
         groups = [
             words[at : at + WORDS_PER_FINDER] for at in range(0, len(words), WORDS_PER_FINDER)
         ]
@@ -131,15 +135,6 @@ class Passages:
             end = max(data.rfind(mark, max(0, end - 2048)) for mark in b"\n\r")
             end = end if end >= 0 else max(0, data.rfind(b" "))
         return Passage(passage.offset + start, data[start:end])
-
-
-def trigger_words(phrases: Iterable[SearchPhrase]) -> dict[bytes, bool]:
-    """Each word, and whether it can signal a failure."""
-    words = {b"Error: ": True}  # any Python exception
-    for phrase in phrases:
-        for word in phrase.words if phrase.anywhere else ():
-            words[word.encode()] = phrase.failure or words.get(word.encode(), False)
-    return dict(sorted(words.items()))  # alike words side by side give fewer false starts
 
 
 def _join(passages: list[Passage]) -> Iterator[Passage]:

@@ -4,18 +4,23 @@ A healthy job runs plain, under `watch`, under `run` and under anomaly mode. The
 a few steps each, so that a change in the machine's speed meets them all, and the median ratio
 counts. Each times its own steps: CPU time on the CPU, wall time on a GPU. On the CPU all share one
 core. A second plain job shows how much of a ratio is noise.
+
+Two starts of one job differ by a percent or two for as long as they run, with where their memory
+lies. So all are started several times, and each figure is the mean of those rounds, with its
+standard error.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
 
 JOB = """
 import itertools, json, os, resource, sys, time
@@ -65,14 +70,24 @@ for _ in sys.stdin:
     seconds, peak = (clock() - start) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"seconds": seconds, "result": result, "peak": peak / 1024}), flush=True)
 """
-MODES = (["watch"], ["run", "--keep-compile"])
+TOOL = [sys.executable, "-m", "cudatriage"]
+# What goes before the job's command, and whether anomaly mode is on.
+WAYS = {
+    "watch": ([*TOOL, "watch", "--"], "0"),
+    "run": ([*TOOL, "run", "--keep-compile", "--"], "0"),
+    "anomaly": ([], "1"),
+}
+# glibc then keeps freed memory, as a GPU's allocator does. Otherwise how many pages a step faults
+# in depends on the order of the heap, and differs by several percent between two plain jobs.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 SIZES = {"small": (32, 5), "large": (256, 1)}  # the model's width, and the steps in a turn
 
 
 def take_turns(commands: list[list[str]], turns: int, folder: str) -> list[list[dict]]:
     """For each command, what it reported after each turn but the first, which warms it up."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    jobs = [subprocess.Popen(command, cwd=folder, text=True, **pipes) for command in commands]
+    env = os.environ | STEADY_HEAP
+    jobs = [subprocess.Popen(each, cwd=folder, env=env, text=True, **pipes) for each in commands]
     reports: list[list[dict]] = [[] for _ in jobs]
     order = list(zip(jobs, reports, strict=True))
     for _ in range(turns + 1):
@@ -93,39 +108,46 @@ def growth(turns: list[dict]) -> float:
     return turns[-1]["peak"] - turns[len(turns) // 2]["peak"]
 
 
+def measure(size: str, options: argparse.Namespace, folder: str) -> bool:
+    """Print the figures for one size of step. False if any way changed the job's result."""
+    width, steps = SIZES[size]
+    job = [sys.executable, "job.py", options.device, str(width), str(steps)]
+    job.append(str(int(options.compile)))
+    ways = {"plain": ([], "0"), "plain again": ([], "0"), **{n: WAYS[n] for n in options.ways}}
+    commands = [[*prefix, *job, anomaly] for prefix, anomaly in ways.values()]
+    rounds = [
+        dict(zip(ways, take_turns(commands, options.turns, folder), strict=True))
+        for _ in range(options.rounds)
+    ]
+    seconds = median(turn["seconds"] for each in rounds for turn in each["plain"])
+    print(f"{size} step, {seconds * 1e3:.1f} ms:")
+    unchanged = True
+    for name in list(ways)[1:]:
+        ratios = [ratio(each[name], each["plain"]) for each in rounds]
+        error = f" +- {stdev(ratios) / len(ratios) ** 0.5:.3f}" if len(ratios) > 1 else ""
+        same = all(each[name][-1]["result"] == each["plain"][-1]["result"] for each in rounds)
+        unchanged &= same or name == "anomaly"
+        print(
+            f"  {name:12}{mean(ratios):.3f}x{error}; result {'unchanged' if same else 'CHANGED'};",
+            f"peak memory +{max(growth(each[name]) for each in rounds):.1f} MB",
+            f"over the last {options.turns // 2 * steps} steps",
+        )
+    return unchanged
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda", "sim"], default="cpu")
-    parser.add_argument("--turns", type=int, default=300)
+    parser.add_argument("--turns", type=int, default=60, help="in each round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--compile", action="store_true", help="with Inductor")
     options = parser.parse_args()
-    unchanged = True
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(JOB)
-        for size, (width, steps) in SIZES.items():
-            job = [sys.executable, "job.py", options.device, str(width), str(steps)]
-            job.append(str(int(options.compile)))
-            tool = [sys.executable, "-m", "cudatriage"]
-            commands = [
-                [*job, "0"],
-                [*job, "0"],
-                *([*tool, *mode, "--", *job, "0"] for mode in MODES),
-                [*job, "1"],
-            ]
-            plain, again, watched, probed, anomaly = take_turns(commands, options.turns, folder)
-            same = plain[-1]["result"] == probed[-1]["result"] == watched[-1]["result"]
-            unchanged &= same
-            print(
-                f"{size} step, {median(turn['seconds'] for turn in plain) * 1e3:.1f} ms:",
-                f"plain again {ratio(again, plain):.3f}x, watch {ratio(watched, plain):.3f}x,",
-                f"run {ratio(probed, plain):.3f}x,",
-                f"anomaly mode {ratio(anomaly, plain):.2f}x;",
-                f"result {'unchanged' if same else 'CHANGED'};",
-                f"peak memory over the last {options.turns // 2 * steps} steps",
-                f"+{growth(watched):.1f} and +{growth(probed):.1f} MB",
-                f"(plain +{growth(plain):.1f} MB)",
-            )
-    return int(not unchanged)
+        unchanged = [measure(size, options, folder) for size in options.sizes]
+    return int(not all(unchanged))
 
 
 if __name__ == "__main__":

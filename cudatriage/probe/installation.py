@@ -161,8 +161,7 @@ class Installation:
             stop()
 
     def _look_at_graph(self, call: GraphCall) -> Callable[[], None] | None:
-        on_device = any(isinstance(each, Tensor) and not each.is_cpu for each in call.args)
-        enforcement = self.enforcement_for(on_device=on_device)
+        enforcement = self.enforcement_for(on_device=call.on_device)
         return self.compiled.look_at(call, enforcement) if enforcement else None
 
     def checker_of(self, op: Any) -> OpChecker | None:
@@ -172,8 +171,8 @@ class Installation:
         self._observe(self._before_step, start)
 
     def _before_step(self, start: events.StepStart) -> None:
-        self.history.training.track(start.optimizer)
         if start.has_closure:
+            self.history.training.track(start.optimizer)
             self._awaiting_backward = start.optimizer
         else:
             self._before_update(start.optimizer)
@@ -191,12 +190,9 @@ class Installation:
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self.window.pause()
-        training = self.history.training
-        training.read_gradients(optimizer)
-        if training.tests_weights:
-            training.test_gradients(optimizer)
+        weights = self.history.training.before_update(optimizer)
         if self._session is not None:
-            self._session.before_update(training.watched_by(optimizer))
+            self._session.before_update(weights)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._awaiting_backward = None

@@ -87,6 +87,7 @@ def stages(device, evidence):
     ]
     turns = "30" if device == "cuda" else "1"  # the simulator's times mean nothing
     benchmark = [sys.executable, "benchmarks/probe.py", "--device", device, "--turns", turns]
+    benchmark += ["--rounds", "1"]
     return [("tests", tests, BENCHMARK_SECONDS), ("benchmark", benchmark, 0)]
 
 

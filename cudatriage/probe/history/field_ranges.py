@@ -159,7 +159,8 @@ def is_integer(tensor: Tensor) -> bool:
 
 def notable_values(tensor: Tensor) -> set[int]:
     """A tensor's markers, and its ends apart from those: 255 would hide a label of 19."""
-    low, high = map(int, torch.aminmax(tensor))
+    ends: Any = map(Tensor.item, tensor.aminmax())  # quicker than `int`
+    low, high = ends
     if low not in MARKERS and high not in MARKERS:
         return {low, high}
     values = counted_values(tensor, (low, high))[0].tolist()

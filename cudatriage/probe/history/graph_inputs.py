@@ -1,29 +1,21 @@
-"""Copies of the integers that the latest compiled graphs were called with, made with no wait.
-
-As in recent_arguments.py, a copy is marked before it is queued, and one that still has its mark
-after a crash was never reached.
-"""
+"""Copies of the integers that the latest compiled graphs were called with, made with no wait."""
 
 from __future__ import annotations
 
 import collections
-import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..hooks.graphs import Graph, GraphCall, GraphNode, Outline
 from ..tensors import is_dense, whole_storage
 from .op_log import Geometry, OpSite
-from .pinned_memory import allocate
-from .recent_arguments import marks
+from .pinned_memory import CopyRing, QueuedCopy
 
 MOST_CALLS = 256
 LARGEST_BYTES, RING_BYTES = 2**21, 2**25
-_ALIGNMENT = 16
 
 
 @dataclass
@@ -34,7 +26,7 @@ class KeptCall:
     caller: OpSite  # the user's line that called the compiled code
     last_batch: int  # the serial of the latest one then
     tables: dict[GraphNode, weakref.ref[Tensor]]  # the inputs that a lookup may read
-    places: list[tuple[int, int]]  # the start and size of each copy, as if the ring had no end
+    queued: list[QueuedCopy]  # those of its copies that were not waited for
 
     def inputs(self) -> list[Any]:
         """Fresh copies, as the graph may write to its inputs."""
@@ -44,62 +36,42 @@ class KeptCall:
         ]
 
 
-@dataclass
-class _Copy:
+class _Copy(NamedTuple):
     flat: Tensor
     geometry: Geometry
 
 
 class GraphInputs:
     def __init__(self) -> None:
-        self.devices: set[torch.device] = set()
+        self.ring = CopyRing(RING_BYTES)
         self._calls: collections.deque[KeptCall] = collections.deque(maxlen=MOST_CALLS)
-        self._memory: Any = None
-        self._end = 0
-        self._lock = threading.Lock()
 
     def add(self, call: GraphCall, caller: OpSite, last_batch: int, *, waits: bool) -> KeptCall:
-        kept = KeptCall(call.graph, [], caller, last_batch, {}, [])
-        for node, value in zip(call.graph.inputs, call.args):
-            if node in call.graph.tables and isinstance(value, Tensor):
-                kept.tables[node] = weakref.ref(value)
+        kept = KeptCall(call.graph, [None] * len(call.args), caller, last_batch, {}, [])
+        for position, node in call.graph.telling:
+            value = call.args[position]
             if not isinstance(value, Tensor):
-                kept.kept.append(value if isinstance(value, int) else None)
-            elif node.has_integers and is_dense(value) and 0 < value.nbytes <= LARGEST_BYTES:
-                kept.kept.append(self._copy(value, kept.places, waits))
-            else:
-                kept.kept.append(value.shape if isinstance(node.result, Outline) else None)
+                kept.kept[position] = value if isinstance(value, int) else None
+                continue
+            if node in call.graph.tables:
+                kept.tables[node] = weakref.ref(value)
+            if node.has_integers and is_dense(value) and 0 < value.nbytes <= LARGEST_BYTES:
+                kept.kept[position] = self._copy(value, kept.queued, waits)
+            elif isinstance(node.result, Outline):
+                kept.kept[position] = value.shape
         self._calls.append(kept)
         return kept
 
-    def _copy(self, tensor: Tensor, places: list[tuple[int, int]], waits: bool) -> _Copy:
+    def _copy(self, tensor: Tensor, queued: list[QueuedCopy], waits: bool) -> _Copy:
         # A view's whole storage is what can be matched to a batch.
         if tensor.untyped_storage().nbytes() > LARGEST_BYTES:
             tensor = tensor.clone()
         flat, geometry = whole_storage(tensor), Geometry.of(tensor)
         if waits or flat.is_cpu:
             return _Copy(flat.to("cpu", copy=True), geometry)
-        with self._lock:
-            if self._memory is None:
-                self._memory = allocate(RING_BYTES, flat.device, None)
-            if self._end % RING_BYTES + flat.nbytes > RING_BYTES:
-                self._end += -self._end % RING_BYTES
-            places.append((self._end, flat.nbytes))
-            start = self._end % RING_BYTES
-            self._end += flat.nbytes + -flat.nbytes % _ALIGNMENT
-        for at, mark in marks(start, flat.nbytes):
-            self._memory[at : at + len(mark)] = mark
-        slot = torch.frombuffer(self._memory, dtype=flat.dtype, count=len(flat), offset=start)
-        self.devices.add(flat.device)
-        return _Copy(slot.copy_(flat, non_blocking=True), geometry)
+        queued.append(self.ring.add(flat))
+        return _Copy(queued[-1].tensor, geometry)
 
     def landed(self) -> list[KeptCall]:
         """The calls whose copies can all be read, oldest first."""
-        return [call for call in list(self._calls) if all(map(self._has_landed, call.places))]
-
-    def _has_landed(self, place: tuple[int, int]) -> bool:
-        start, size = place
-        return self._end - start <= RING_BYTES and all(
-            self._memory[at : at + len(mark)] != mark
-            for at, mark in marks(start % RING_BYTES, size)
-        )
+        return [call for call in list(self._calls) if all(map(self.ring.holds, call.queued))]

@@ -14,10 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .pinned_memory import allocate
+from .pinned_memory import ALIGNMENT, allocate
 from .step_readings import Readings, StepReading, largest_magnitude
-
-_ALIGNMENT = 16
 
 
 class WeightsCopy(NamedTuple):
@@ -53,7 +51,7 @@ class HostWeights:
 
 
 def _host_tensors(weights: list[Tensor]) -> list[Tensor]:
-    sizes = (-(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT for weight in weights)
+    sizes = (-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights)
     starts = list(itertools.accumulate(sizes, initial=0))
     memory = torch.frombuffer(allocate(starts[-1], weights[0].device, None), dtype=torch.uint8)
     return [

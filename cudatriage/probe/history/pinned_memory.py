@@ -1,4 +1,8 @@
-"""Host memory that a device can copy to with no wait, and that outlasts an abort."""
+"""Host memory that a device can copy to with no wait, and that can be read after it has died.
+
+The place of each copy is marked before the copy is queued. One that still has its mark has not been
+reached by the device, so the older bytes there are never taken for it.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,69 @@ import os
 import socket
 import sys
 from concurrent.futures import Future
-from threading import Thread
-from typing import Any
+from threading import Lock, Thread
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..protocol.settings import COPIES_SOCKET
 
 _CLOSE_ON_EXEC = 1
 _in_use: list[mmap.mmap] = []  # CUDA may copy to pinned memory at any time, so it is never freed
 _PORTABLE = 1  # cudaHostRegister's flag for memory that every device can copy to
+_MARK = b"\xa5\x5a\xc3\xfc\x96\x69\xe1\x1e"  # a huge number, as an integer and as a float
+ALIGNMENT = 16
+
+
+def queue_copy(memory: mmap.mmap, start: int, tensor: Tensor) -> Tensor:
+    """Queue a copy of a tensor that is not empty, and give the host tensor that it will fill."""
+    for at, mark in _marks(start, tensor.nbytes):
+        memory[at : at + len(mark)] = mark
+    slot = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=start)
+    return slot.view(tensor.shape).copy_(tensor, non_blocking=True)
+
+
+def has_landed(memory: mmap.mmap, start: int, size: int) -> bool:
+    return all(memory[at : at + len(mark)] != mark for at, mark in _marks(start, size))
+
+
+def _marks(start: int, size: int) -> list[tuple[int, bytes]]:
+    """Where a copy's marks go: at both ends, since it may be cut short."""
+    last = [(start + size - len(_MARK), _MARK)] if size >= 2 * len(_MARK) else []
+    return [(start, _MARK[:size]), *last]
+
+
+class QueuedCopy(NamedTuple):
+    tensor: Tensor  # on the host
+    position: int  # in bytes, as if the ring had no end
+
+
+class CopyRing:
+    """Copies of a device's tensors, of which the newest overwrite the oldest."""
+
+    def __init__(self, size: int) -> None:
+        self.devices: set[torch.device] = set()
+        self._size, self._end = size, 0
+        self._memory: Any = None
+        self._lock = Lock()
+
+    def add(self, tensor: Tensor) -> QueuedCopy:
+        with self._lock:
+            if self._memory is None:
+                self._memory = allocate(self._size, tensor.device, None)
+            if self._end % self._size + tensor.nbytes > self._size:
+                self._end += -self._end % self._size
+            position = self._end
+            self._end += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+        self.devices.add(tensor.device)
+        return QueuedCopy(queue_copy(self._memory, position % self._size, tensor), position)
+
+    def holds(self, copy: QueuedCopy) -> bool:
+        """Whether the copy has landed, and has not been overwritten since."""
+        is_recent = self._end - copy.position <= self._size
+        start = copy.position % self._size
+        return is_recent and has_landed(self._memory, start, copy.tensor.nbytes)
 
 
 def allocate(size: int, device: torch.device, supervisors_folder: str | None) -> mmap.mmap:

@@ -6,8 +6,7 @@ landed and no later one ever will:
     slot      embedding   cross_entropy   embedding   cross_entropy
     holds     good ids    a label of 7    the mark    the mark
 
-Each slot is marked before its copy is queued, and one that still has its mark is passed over.
-Without that, an older slot's bytes would blame an innocent op.
+A slot that still has its mark is passed over, or older bytes would blame an innocent op.
 
 Each slot has a header that describes it, so another process can read the copies after an abort.
 """
@@ -29,6 +28,7 @@ from ..checks.requirement import Requirement
 from ..tensors import dtype_name, size_in_bytes, unravel, whole_storage
 from .batches import Batch
 from .op_log import Geometry, OpSite
+from .pinned_memory import has_landed, queue_copy
 
 SLOTS = 512  # more checked ops than the host can queue ahead of the device
 SLOT_BYTES, HEADER_BYTES = 2**16, 2**12
@@ -36,7 +36,6 @@ _HEADERS_AT = SLOTS * SLOT_BYTES
 _WAS_READ_AT = _HEADERS_AT + SLOTS * HEADER_BYTES
 TOTAL_BYTES = _WAS_READ_AT + mmap.PAGESIZE
 MOST_SAMPLES = 32
-_MARK = b"\xa5\x5a\xc3\x3c\x96\x69\xe1\x1e"
 
 
 class Summary(NamedTuple):
@@ -98,10 +97,7 @@ class RecentArguments:
             number = serial % SLOTS
             start, header = number * SLOT_BYTES, _HEADERS_AT + number * HEADER_BYTES
             self._memory[header] = 0  # first, since a dead device makes the copy raise
-            for at, mark in marks(start, size):
-                self._memory[at : at + len(mark)] = mark
-            slot = self._bytes[start : start + size].view(copied.dtype).view(copied.shape)
-            slot.copy_(copied, non_blocking=True)
+            queue_copy(self._memory, start, copied)
             text = pickle.dumps((serial, *about))
             if len(text) < HEADER_BYTES:
                 self._memory[header + 1 : header + 1 + len(text)] = text
@@ -114,8 +110,7 @@ class RecentArguments:
         headers = (self._memory[at : at + HEADER_BYTES] for at in places)
         for serial, *about in sorted(pickle.loads(each[1:]) for each in headers if each[0]):
             number, size = serial % SLOTS, about[0][0]
-            ends = marks(number * SLOT_BYTES, size)
-            if all(self._memory[at : at + len(mark)] != mark for at, mark in ends):
+            if has_landed(self._memory, number * SLOT_BYTES, size):
                 yield self._slot(number, *about)
 
     def _slot(self, number: int, *about: Any) -> Slot:
@@ -135,12 +130,6 @@ class RecentArguments:
         need = Requirement(names[0], tensor, None, *names[1:], *bounds)
         site = OpSite(*place, self._modules[number])  # type: ignore[call-arg]
         return Slot(need, shape, summary, is_total, site, *batch)
-
-
-def marks(start: int, size: int) -> list[tuple[int, bytes]]:
-    """Where a slot's marks go: at both ends, since a copy may be cut short."""
-    last = [(start + size - len(_MARK), _MARK)] if size >= 2 * len(_MARK) else []
-    return [(start, _MARK[:size]), *last]
 
 
 def _summary(need: Requirement) -> Tensor:

@@ -25,11 +25,12 @@ HISTORY_STEPS = 200
 SKIPPED = -1.0  # in place of the largest gradient, for a step that GradScaler calls off
 HUGE = 1e19  # a gradient whose square overflows
 _parameters_of = operator.itemgetter("params")
+_is_sparse = operator.attrgetter("is_sparse")
 
 
 class GradientReading(NamedTuple):
     reading: StepReading
-    largest: Tensor  # reading this one waits for the device
+    largest: Tensor | float  # reading a tensor waits for the device
     owner: int  # tells one optimizer from another
 
 
@@ -39,6 +40,7 @@ class _Tracked:
     parameters: frozenset[int]
     floats: list[Tensor]
     watched: list[Tensor]  # the weights that were finite to begin with
+    is_sharded: bool
 
 
 class Training:
@@ -69,6 +71,7 @@ class Training:
                 frozenset(map(id, weights)),
                 floats,
                 [w for w in floats if self.tests_weights and worst(local_shard(w)) == FINITE],
+                any(local_shard(weight) is not weight for weight in floats),
             )
         return tracked
 
@@ -82,12 +85,9 @@ class Training:
         groups = list(filter(None, map(weights_of, list(self._tracked))))
         return groups if all(is_dense(each) for group in groups for each in group) else []
 
-    def watched_by(self, optimizer: Optimizer) -> list[Tensor]:
-        return self._tracked[optimizer].watched
-
     def count_step(self, optimizer: Optimizer) -> bool:
         """Count a step, unless this optimizer only joins one, as a GAN's second does."""
-        mine = self.track(optimizer).parameters
+        mine = (self._tracked.get(optimizer) or self.track(optimizer)).parameters
         joins = bool(self._in_this_step) and all(map(mine.isdisjoint, self._in_this_step))
         if not joins:
             self._in_this_step.clear()
@@ -98,11 +98,21 @@ class Training:
         self._in_this_step.append(mine)
         return not joins
 
-    def read_gradients(self, optimizer: Optimizer) -> None:
-        """Take the largest gradient of the update that is about to be made, with no wait."""
+    def before_update(self, optimizer: Optimizer) -> list[Tensor]:
+        """Read the gradients that the optimizer is about to use, and give the watched weights."""
+        tracked = self.track(optimizer)
+        self._read_gradients(optimizer, tracked)
+        if self.tests_weights:
+            self._test_gradients(tracked.watched)
+        return tracked.watched
+
+    def _read_gradients(self, optimizer: Optimizer, tracked: _Tracked) -> None:
+        """Take the largest gradient, with no wait."""
         self.latest_gradient = None
-        gradients = gradients_of(self._tracked[optimizer].floats)
-        dense = [each for each in gradients if each.layout is torch.strided]
+        gradients = [gradient for each in tracked.floats if (gradient := each.grad) is not None]
+        if tracked.is_sharded:
+            gradients = list(map(local_shard, gradients))
+        dense = list(itertools.filterfalse(_is_sparse, gradients))
         self._has_sparse_gradient = len(dense) < len(gradients)
         if not dense:
             return
@@ -111,13 +121,13 @@ class Training:
         if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
             largest = largest / scale.reshape(())
         if isinstance(found := getattr(optimizer, "found_inf", None), Tensor):
-            largest = largest.masked_fill(found.reshape(()) > 0, SKIPPED)
+            largest = torch.where(found.reshape(()) > 0, SKIPPED, largest)
         reading = self.readings.add(self.steps, "largest_grad", largest)
         self.latest_gradient = GradientReading(reading, largest, id(optimizer))
 
-    def test_gradients(self, optimizer: Optimizer) -> None:
+    def _test_gradients(self, weights: list[Tensor]) -> None:
         """Note whether this update may be the first to make a weight non-finite."""
-        weights, latest = self._tracked[optimizer].watched, self.latest_gradient
+        latest = self.latest_gradient
         if latest is None or not weights:
             self._is_suspect = True
             return

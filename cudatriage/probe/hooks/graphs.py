@@ -51,16 +51,28 @@ class Graph:
     is_inductor: bool = True  # or any other compiler that does not run torch's own kernels
     inputs: list[GraphNode] = field(init=False)
     tables: set[GraphNode] = field(init=False)  # those that meet an integer in some op
+    # The inputs, with their positions, that tell more than the graph does. Few weights do.
+    telling: list[tuple[int, GraphNode]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.inputs = [node for node in self.nodes if node.kind == "placeholder"]
         lookups = (node for node in self.nodes if node.reads_integers)
         self.tables = {each for node in lookups for each in node.args if type(each) is GraphNode}
+        self.telling = [
+            (position, node)
+            for position, node in enumerate(self.inputs)
+            if node.has_integers or node in self.tables or not _has_fixed_shape(node)
+        ]
+
+
+def _has_fixed_shape(node: GraphNode) -> bool:
+    return isinstance(node.result, Outline) and all(type(size) is int for size in node.result.shape)
 
 
 class GraphCall(NamedTuple):
     graph: Graph
     args: tuple[Any, ...]
+    on_device: bool
 
 
 graph_starting: Topic[GraphCall] = Topic()
@@ -84,10 +96,13 @@ def _compile(compile_graph: Function, maker: Any, module: Any, *args: Any, **opt
     compiled: Callable[..., Any] = compile_graph(maker, module, *args, **options)
     if graph is None or not any(node.has_integers for node in graph.nodes):
         return compiled
-    described = graph
+    described, on_device = graph, None
 
     def call(*inputs: Any, **keywords: Any) -> Any:
-        graph_starting.publish(GraphCall(described, inputs))
+        nonlocal on_device
+        if on_device is None:  # inputs on other devices would get another graph
+            on_device = any(isinstance(each, Tensor) and not each.is_cpu for each in inputs)
+        graph_starting.publish(GraphCall(described, inputs, on_device))
         return compiled(*inputs, **keywords)
 
     return call

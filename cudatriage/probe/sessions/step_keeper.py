@@ -77,7 +77,7 @@ class StepKeeper:
         self._unread.append(latest)
         # A job that has read a NaN loss for itself is not healthy, so this may wait.
         if self._bad is None and latest.reading.read() is None and training.has_bad_loss():
-            latest.largest.item()
+            float(latest.largest)
         self._read_gradients(may_touch_device=True)
 
     def after_update(self) -> None:

@@ -98,7 +98,7 @@ class WatchSession(Session):
     def _exiting(self) -> None:
         """A launcher such as Hydra catches the error, and exits by itself."""
         fetcher.process.is_expendable = True
-        used = installation.compiled.inputs.devices | (
+        used = installation.compiled.inputs.ring.devices | (
             self._copies.devices if self._copies else set()
         )
         if used and not self._has_looked and is_dead(used):

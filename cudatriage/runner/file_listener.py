@@ -39,6 +39,7 @@ if TYPE_CHECKING or sys.platform == "linux":
 T = TypeVar("T")
 SWITCH = "CUDATRIAGE_FILE_LISTENER"  # 0 turns it off
 SETTLE_SECONDS = 0.02
+IDLE_SECONDS = 0.2  # the longest that an idle thread takes to see that the job is over
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _LONGEST_PATH, _IN_WORKING_FOLDER, _REMOVE_FOLDER, _EXCHANGE = 4096, -100, 0x200, 2
 
@@ -131,7 +132,7 @@ class FileListener:
         events = select.poll()
         events.register(self._notifications.descriptor, select.POLLIN)
         while not self._is_over:
-            for _, event in events.poll(1000 * SETTLE_SECONDS):
+            for _, event in events.poll(1000 * IDLE_SECONDS):
                 self._is_over |= not event & select.POLLIN  # no process is left
                 with contextlib.suppress(OSError):  # the caller has died
                     if not self._is_over:

@@ -117,17 +117,15 @@ class RunFolder:
         If the disk is nearly full, the copy goes to `spare_dir`.
         A copy is named for its contents and never changed, since a job may be running from it.
         """
-        sources = sorted(path for path in PROBE_SOURCE.rglob("*") if path.suffix in (".py", ".sh"))
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+        folders = _probe_folders()
+        digest = hashlib.sha256(b"".join(t for each in folders.values() for t in each.values()))
         parent = Path(spare_dir) if spare_dir and is_nearly_full(self.path) else self.path
-        home = parent / "probe" / digest[:8]
+        home = parent / "probe" / digest.hexdigest()[:8]
         if not home.exists():
             draft = home.with_name(f"draft-{os.urandom(6).hex()}")
             try:
-                for source in sources:
-                    copy = draft / PACKAGE / source.relative_to(PROBE_SOURCE)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    _copy_with_bytecode(source, copy)
+                for name, sources in folders.items():
+                    _copy_with_bytecode(sources, PROBE_SOURCE / name, draft / PACKAGE / name)
                 draft.rename(home)
             except OSError:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -144,13 +142,23 @@ def is_nearly_full(folder: Path) -> bool:
         return False
 
 
-def _copy_with_bytecode(source: Path, copy: Path) -> None:
-    """A job on our own version of Python is then spared compiling the probe as it starts."""
-    shutil.copyfile(source, copy)
-    with contextlib.suppress(OSError):
-        modified = source.stat().st_mtime_ns  # by which Python knows that the bytecode is current
-        os.utime(copy, ns=(modified, modified))
-        name = f"__pycache__/{source.stem}.{sys.implementation.cache_tag}.pyc"
-        bytecode = (source.parent / name).read_bytes()
-        (copy.parent / name).parent.mkdir(exist_ok=True)
-        (copy.parent / name).write_bytes(bytecode)
+def _probe_folders() -> dict[str, dict[str, bytes]]:
+    """Reads the probe's source files, by folder and name."""
+    folders = {}
+    for folder, _, names in sorted(os.walk(PROBE_SOURCE)):
+        if sources := sorted(name for name in names if name.endswith((".py", ".sh"))):
+            texts = {name: Path(folder, name).read_bytes() for name in sources}
+            folders[os.path.relpath(folder, PROBE_SOURCE)] = texts
+    return folders
+
+
+def _copy_with_bytecode(sources: dict[str, bytes], original: Path, copy: Path) -> None:
+    """Writes one folder. A job on our own version of Python is spared compiling it."""
+    (copy / "__pycache__").mkdir(parents=True, exist_ok=True)
+    for name, text in sources.items():
+        (copy / name).write_bytes(text)
+        with contextlib.suppress(OSError):
+            modified = os.stat(f"{original}/{name}").st_mtime_ns  # which the bytecode records
+            os.utime(f"{copy}/{name}", ns=(modified, modified))
+            cached = f"__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+            shutil.copyfile(f"{original}/{cached}", f"{copy}/{cached}")

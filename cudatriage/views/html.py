@@ -1,6 +1,7 @@
 """The report as one offline page, or as a fragment of a notebook."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -9,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from cudatriage.report import Report
+from cudatriage.version import VERSION
 from cudatriage.views import data_facts, markdown, phrases, plots, summary
 from cudatriage.views.sections import sections
 from cudatriage.views.sharing import Draft, Drafts, is_web_link
@@ -24,7 +26,7 @@ def render_page(report: Report, redact: bool) -> str:
     def page(draft: Draft) -> str:
         # The button copies what `-o issue.md` writes, unless this draft is shorter than that.
         shortest = min(issue, markdown.markdown_of(draft), key=len)
-        return _fill("page.html", draft, issue=shortest)
+        return _fill("page.html", draft, shortest)
 
     return drafts.first_to_fit(page, MAX_SIZE)
 
@@ -37,11 +39,24 @@ def render_fragment(report: Report) -> str:
 def _fill(template: str, draft: Draft, issue: str = "") -> str:
     details = sections(draft.report, draft.rows)
     context = {"report": draft.report, "most": draft.rows, "footer": draft.footer, "issue": issue}
-    return _environment().get_template(template).render(context, sections=details)
+    return (
+        _environment(is_cached=template == "page.html")
+        .get_template(template)
+        .render(context, sections=details)
+    )
+
+
+class _TemplateCache(jinja2.FileSystemBytecodeCache):
+    """Keeps compiled templates in the user's own temporary folder, if that can be written."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with contextlib.suppress(OSError):
+            super().dump_bytecode(bucket)
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment(is_cached: bool) -> jinja2.Environment:
+    """Compiling takes most of a page's time. Only a notebook's fragment must write no file."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -49,8 +64,10 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        optimized=False,  # each template is compiled to be used once
     )
+    with contextlib.suppress(OSError, RuntimeError):  # there is no folder, or no safe one
+        pattern = f"cudatriage-{VERSION}-%s.cache"
+        environment.bytecode_cache = _TemplateCache(pattern=pattern) if is_cached else None
     script = _asset("copy.js")
     environment.globals.update(
         phrases=phrases,

@@ -1,11 +1,13 @@
 """Whatever a report holds, the shared formats fit and say what they cut."""
 
+import tempfile
 from dataclasses import replace
 
 import pytest
 
 from cudatriage import views
 from cudatriage.report import Audit, Rank
+from cudatriage.views import html
 from tests.views import reports
 
 LIMITS = {"html": 300_000, "markdown": 60_000}
@@ -48,3 +50,13 @@ def test_a_large_job_keeps_its_answer_its_totals_and_both_ends_of_its_log(format
     for expected in ("labels[3] = -1", "ranks 10-4104", "20,000", "line 0 ", "line 999 "):
         assert expected in text
     assert "lines cut]" in text
+
+
+def test_the_page_is_the_same_whether_or_not_its_templates_can_be_cached(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    pages = set()
+    for folder in (tmp_path, tmp_path, tmp_path / "file"):
+        monkeypatch.setattr(tempfile, "tempdir", str(folder))
+        html._environment.cache_clear()
+        pages.add(views.render(reports.NAN_HUNT, "html"))
+    assert len(pages) == 1 and list(tmp_path.glob("*/cudatriage-*.cache"))

@@ -19,7 +19,7 @@ from typing import Any, Callable
 
 Function = Callable[..., Any]
 Around = Function  # is given the original, and then the call's arguments
-ModuleAction = Callable[[Any], None]
+ModuleAction = Callable[[Any], object]
 
 
 class NativeReplacement:

@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -55,7 +56,9 @@ def run_apart(work: Callable[[], None], purpose: str, note: Callable[[str], None
     def main() -> None:
         state.ours = True
         try:
-            with _random_state_kept():
+            # Fetching a sample or running an op again must not change what the job draws next.
+            with contextlib.ExitStack() as on_exit:
+                on_exit.callback(keep_random_state())
                 work()
         except Exception as error:
             debug_log.record(purpose, error)
@@ -75,13 +78,18 @@ def run_apart(work: Callable[[], None], purpose: str, note: Callable[[str], None
         note(f"Could not {purpose} within {ANALYSIS_SECONDS} s.")
 
 
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Fetching a sample or running an op again must not change what the job draws next."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        restore.callback(random.setstate, random.getstate())
-        numpy_random = sys.modules.get("numpy.random")
-        if numpy_random is not None:
-            restore.callback(numpy_random.set_state, numpy_random.get_state())
-        yield
+def keep_random_state() -> Callable[[], None]:
+    """Take the state of torch's, Python's and NumPy's generators. Gives what puts it back."""
+    states: list[Any] = [
+        (torch.set_rng_state, torch.get_rng_state()),
+        (random.setstate, random.getstate()),
+    ]
+    if "numpy.random" in sys.modules:
+        numpy_random = sys.modules["numpy.random"]
+        states.append((numpy_random.set_state, numpy_random.get_state()))
+
+    def put_back() -> None:
+        for set_state, taken in states:
+            set_state(taken)
+
+    return put_back

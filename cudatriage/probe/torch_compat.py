@@ -96,6 +96,7 @@ real_device = _find("torch._C:_TensorBase.device.__get__")
 
 # Loaders, processes and files.
 LoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
+default_collate = _find("torch.utils.data.dataloader:default_collate")  # public from torch 1.11
 loader_parts = attrgetter("_dataset", "_collate_fn", "_auto_collation")
 loader_sampler = attrgetter("_index_sampler")  # of a loader, or of its iterator
 NEXT_INDEX, RESET_LOADER = (LoaderIterator, "_next_index"), (LoaderIterator, "_reset")
@@ -230,6 +231,6 @@ def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
         skip = _eval_frame._FrameAction.SKIP
         strategy = _eval_frame._FrameExecStrategy(skip, skip)
         _eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    else:
+    elif hasattr(_eval_frame, "skip_code"):
         _eval_frame.skip_code(function.__code__)
     return function

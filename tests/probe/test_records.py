@@ -436,19 +436,23 @@ def test_slow_preparation_is_given_up(tmp_path):
     assert (source.timed_out, source.files, source.cell) == (True, (), None)
 
 
-def test_opening_a_table_keeps_none_of_the_jobs_objects_alive(tmp_path):
+def test_opening_a_table_copies_no_model_and_keeps_nothing_alive(tmp_path):
     script = """
         import weakref
+        class Generator(nn.Linear):  # a GAN's, which is no source of random numbers
+            def __deepcopy__(self, memo): os._exit(1)
         def main():
-            net, held = nn.Linear(2, 2), [torch.zeros(9)]
+            net, held = Generator(2, 2), [torch.zeros(9)]
+            loop = {}; loop["self"] = loop
             references = weakref.ref(net), weakref.ref(held[0])
             open("plans.csv").close()
             del net, held
             assert [each() for each in references] == [None, None]
         write()
         main()
+        F.one_hot(torch.tensor([9]), 3)
     """
-    assert run(tmp_path, script).all("finding") == []
+    assert run(tmp_path, script).pinpoint.value == 9
 
 
 def test_no_server_hears_from_the_preparing_code_a_second_time(tmp_path):

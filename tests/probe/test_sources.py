@@ -325,8 +325,8 @@ class Rows(Dataset):
     def __len__(self): return 12
     def __getitem__(self, i):
         y = torch.tensor([4 if i == 6 else i % 4])
-        return encode(y) if "{where}" == "dataset" else y
-collate = (lambda rows: encode(torch.cat(rows))) if "{where}" == "collate" else None
+        return encode(y) if "{where}" == "dataset" else y, i  # sample 4 holds a harmless 4
+collate = (lambda rows: encode(torch.cat([y for y, _ in rows]))) if "{where}" == "collate" else None
 for batch in DataLoader(Rows(), 4, num_workers={workers}, collate_fn=collate): pass
 """
     job = probe(tmp_path, source, raises=True)

@@ -10,6 +10,9 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
+from ..protocol import identity
+from ..protocol.pinpoint import Pinpoint
+
 _FEW = 64  # elements, which Python compares sooner than an op starts
 
 
@@ -141,6 +144,25 @@ class Requirement:
         low, high = self.low or 0, math.inf if self.high is None else self.high
         return not ends or (low <= min(ends) and max(ends) <= high)
 
+    def pinpoint(self, op: str | None, **found: Any) -> Pinpoint:
+        """Start a pinpoint with this requirement, this process and what else is `found`."""
+        return Pinpoint(
+            op=op,
+            argument=self.argument,
+            limit=self.limit,
+            valid_min=self.low,
+            valid_max=self.high,
+            requirement=self.needs,
+            rank=identity.rank_and_world_size()[0],
+            host=identity.host(),
+            **found,
+        )
+
+    def describe(self, found: Pinpoint) -> str:
+        """The message of the error that is raised in place of the op."""
+        verb = "is" if self.total is None else "adds up to"
+        return f"{element_name(found)} {verb} {found.value}, but {found.op} needs {self.needs}"
+
     def rejects(self, value: float) -> bool:
         """Whether this value is bad by itself, as it may have been some ops earlier."""
         if not math.isfinite(value):
@@ -152,6 +174,11 @@ class Requirement:
         return (self.low is not None and value < self.low) or (
             self.high is not None and value > self.high
         )
+
+
+def element_name(found: Pinpoint) -> str:
+    """Such as "labels[3]"."""
+    return f"{found.variable or found.argument}{list(found.index) if found.index else ''}"
 
 
 # Receives the op's arguments as attributes, named as in its schema.

@@ -14,7 +14,7 @@ from ..context.stack import is_user_file
 from ..protocol.pinpoint import Frame, KernelFault, Pinpoint
 from ..tensors import tensors_in
 from ..torch_compat import Op
-from .requirement import Requirement
+from .requirement import Requirement, element_name
 
 
 @dataclass
@@ -106,6 +106,9 @@ class KernelRequirement(Requirement):
         fault = self.fault
         line = Frame(fault.file, fault.line, fault.name, fault.code, is_user_file(fault.file))
         return dataclasses.replace(found, kernel=fault, library_site=line, **unknown)
+
+    def describe(self, found: Pinpoint) -> str:
+        return self.fault.describe(element_name(found), found.value)
 
     def rejects(self, value: float) -> bool:
         return value in self.bad_values

@@ -1,17 +1,35 @@
-"""The objects that the job's frames held at one moment. Unlike the frames, they outlast it."""
+"""The objects that the job's frames held at one moment. Unlike the frames, they outlast it.
+
+`JobObjects` holds them all, for a job that has failed. `copy_stack` is for a healthy one: it copies
+each frame's position and its small values, and holds the rest weakly, so that the job frees what it
+would have freed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import collections
+import contextlib
+import copy
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FrameType
+from pathlib import PurePath
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from .stack import LiveFrames, is_user, package_of
+from .stack import LiveFrames, copy_of_locals, is_user, package_of
 
+UNKNOWN: Any = object()
 MOST_ITEMS = 50  # of a dict of splits or of loaders
+MOST_COPIED_ITEMS, MOST_COPIED_BYTES = 500, 10_000  # in one variable, and in one item
+DEEPEST = 8
+CONTAINERS = (list, tuple, set, dict, collections.defaultdict, collections.OrderedDict)
+SCALARS = (int, float, bool, str, type(None))
+_PLAIN = (*SCALARS, bytes, range, slice, PurePath)
 
 
 class Scope(NamedTuple):
@@ -81,3 +99,81 @@ def _named_in(frame: FrameType) -> Iterator[tuple[str, Any]]:
                 yield from ((f'{name}["{k}"]', v) for k, v in items.items() if isinstance(k, str))
             elif name == "self":
                 yield from ((f"self.{key}", item) for key, item in attributes(value).items())
+
+
+def objects_in(value: Any, depth: int, most: int) -> Iterator[Any]:
+    """The value and all that it holds, nearest first, as far as the `most` first items of each."""
+    found, seen = [(value, depth)], {id(value)}
+    for each, left in found:
+        yield each
+        if left and not is_a(each, "Module", "PreTrainedTokenizerBase"):
+            held = each if isinstance(each, (list, tuple, dict)) else attributes(each)
+            items = itertools.islice(held.values() if isinstance(held, dict) else held, most)
+            new = {id(item): item for item in items if id(item) not in seen}
+            seen.update(new)
+            found += ((item, left - 1) for item in new.values())
+
+
+class FrameCopy(NamedTuple):
+    code: CodeType
+    instruction: int
+    line: int
+    names: dict[str, Any]  # read them with `revived`
+    globals: dict[str, Any]
+
+
+StackCopy = list[FrameCopy]  # innermost first
+
+
+def copy_stack(frames: list[FrameType], most_items: int) -> StackCopy:
+    """Copy the containers that have at most `most_items`. With 0, no variable is read at all."""
+    copies = []
+    for frame in frames:
+        names = copy_variables(copy_of_locals(frame), most_items) if most_items else {}
+        copies.append(
+            FrameCopy(frame.f_code, frame.f_lasti, frame.f_lineno, names, frame.f_globals)
+        )
+    return copies
+
+
+def copy_variables(names: dict[str, Any], most_items: int) -> dict[str, Any]:
+    """Copy what is small, and refer weakly to the rest. What allows neither becomes UNKNOWN."""
+    own = (name for name in names if not name.startswith("__"))
+    return {name: _copied(names[name], most_items, DEEPEST, [MOST_COPIED_ITEMS]) for name in own}
+
+
+def _copied(value: Any, most_items: int, depth: int, room: list[int]) -> Any:
+    kind = type(value)
+    if kind in CONTAINERS and depth and len(value) <= min(most_items, room[0]):
+        room[0] -= len(value)
+        return with_items(value, lambda item: _copied(item, most_items, depth - 1, room))
+    if kind in SCALARS or issubclass(kind, _PLAIN) or is_a(value, "generic", "dtype", "device"):
+        return value if sys.getsizeof(value) <= MOST_COPIED_BYTES else UNKNOWN
+    if is_random_generator(value):
+        with contextlib.suppress(TypeError):  # an older torch cannot copy its own
+            return copy.deepcopy(value)
+    return weakref.ref(value) if kind.__weakrefoffset__ else UNKNOWN
+
+
+def with_items(container: Any, change: Callable[[Any], Any]) -> Any:
+    """A new one of the CONTAINERS, with each item and key changed."""
+    if not isinstance(container, dict):
+        return type(container)(map(change, list(container)))
+    factory = [container.default_factory] if isinstance(container, collections.defaultdict) else []
+    pairs = [(change(key), change(item)) for key, item in list(container.items())]
+    return type(container)(*factory, pairs)  # type: ignore[call-overload]
+
+
+def is_random_generator(value: Any) -> bool:
+    """By its package too, since a GAN has a class `Generator` of its own."""
+    kind = type(value)
+    is_named_so = kind.__name__ in ("Random", "RandomState", "Generator")
+    return is_named_so and kind.__module__.partition(".")[0] in ("random", "numpy", "torch")
+
+
+def revived(value: Any) -> Any:
+    """The object behind a copied value, or UNKNOWN if the job has dropped it."""
+    if type(value) is not weakref.ref:
+        return value
+    alive = value()
+    return UNKNOWN if alive is None else alive

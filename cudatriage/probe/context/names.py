@@ -6,7 +6,7 @@ import ast
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from .. import torch_compat
 from ..tensors import NAN, equal, is_dense, worst
-from .stack import LiveFrames, is_user, tree_of
+from .stack import LiveFrames, is_user, nodes_around
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _WRAPPERS_OF_MODULE = {
@@ -130,7 +130,9 @@ def as_passed(tensor: Tensor, argument: str, stack: LiveFrames) -> Tensor:
 
 def variable_name(tensor: Tensor, frame: FrameType) -> str | None:
     """What the frame calls this tensor, preferring a name in the statement that is running."""
-    named = [_look_up(node, frame) for node in _expressions(frame)]
+    around = nodes_around(frame.f_code.co_filename, frame.f_lineno)
+    running = (each for node in around if isinstance(node, ast.expr) for each in ast.walk(node))
+    named = [_look_up(node, frame) for node in running]
     named = [(name, value) for name, value in named if is_dense_tensor(value)]
     local = [(name, value) for name, value in frame.f_locals.items() if is_dense_tensor(value)]
     return next(
@@ -151,24 +153,7 @@ def _same_view(left: Tensor, right: Tensor) -> bool:
     return all(ask(left) == ask(right) for ask in (Tensor.data_ptr, Tensor.size, Tensor.stride))
 
 
-def _expressions(frame: FrameType) -> Iterator[ast.expr]:
-    tree = tree_of(frame.f_code.co_filename)
-    around = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.expr) and node.lineno <= frame.f_lineno <= _last_line(node)
-    ]
-    for node in itertools.chain.from_iterable(map(ast.walk, around)):
-        if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
-            yield node
-
-
-def _last_line(node: ast.expr) -> int:
-    lines = (getattr(each, "lineno", 0) for each in ast.walk(node))
-    return getattr(node, "end_lineno", None) or max(lines)  # Python 3.7 does not record the end
-
-
-def _look_up(node: ast.expr, frame: FrameType) -> tuple[str, Any]:
+def _look_up(node: ast.AST, frame: FrameType) -> tuple[str, Any]:
     """The text and value of `a`, `a.b` or `a["b"]`, found without running the user's code."""
     if isinstance(node, ast.Name):
         return node.id, frame.f_locals.get(node.id, frame.f_globals.get(node.id))

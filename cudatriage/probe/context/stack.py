@@ -132,6 +132,27 @@ def _parsed(source: str) -> ast.Module:
         return ast.parse("")
 
 
+def nodes_around(filename: str, line: int) -> list[Any]:
+    """The module, statements and expressions that take in this line, outermost first."""
+    found: list[Any] = [tree_of(filename)]
+    for node in found:
+        found += (each for each in ast.iter_child_nodes(node) if _takes_in(each, line))
+    return found
+
+
+def _takes_in(node: Any, line: int) -> bool:
+    if not hasattr(node, "lineno"):  # such as a function's parameters, whose defaults have lines
+        return True
+    lines = (getattr(each, "lineno", 0) for each in ast.walk(node))
+    last = getattr(node, "end_lineno", None) or max(lines)  # Python 3.7 does not record the end
+    return first_line(node) <= line <= last
+
+
+def first_line(node: Any) -> int:
+    """As a code object counts it, so that of the first decorator."""
+    return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
+
+
 def copy_of_locals(frame: FrameType) -> dict[str, Any]:
     """The frame's variables, without keeping any of them alive past a later `del`.
 

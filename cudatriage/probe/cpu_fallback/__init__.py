@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from . import factories, moves, parallel, patching, runtime
+from . import moves, parallel, patching, runtime
 from .limits import explain
 from .placement import fake_device_storages, is_on_device
 
@@ -23,7 +23,7 @@ def install(note_change: Callable[[str], None], is_old_torch: bool = False) -> N
     With `is_old_torch`, mixed precision switches itself off, and `is_cuda` stays false.
     """
     patching.report_changes_to(note_change)
-    for part in (moves, factories, runtime, parallel):
+    for part in (moves, runtime, parallel):
         part.install()
     if is_old_torch:
         fake_device_storages.on_first_use.append(lambda: patching.note(_NO_AMP))

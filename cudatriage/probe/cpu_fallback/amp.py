@@ -1,14 +1,19 @@
-"""Mixed precision: CUDA's autocast becomes the CPU's, and GradScaler stays live."""
+"""Mixed precision: CUDA's autocast becomes the CPU's, and GradScaler stays live.
+
+CUDA's own casts are added. Without them `exp`, `pow` or `sum` would stay in fp16 and overflow where
+no GPU does. Their groups follow ATen's autocast_mode.h.
+"""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from .. import torch_compat
 from ..replacing import Function
-from . import autocast_rules
+from ..tensors import map_arguments, tensors_in
 from .patching import note, replace, wrap
 from .placement import fake_device_storages, is_gpu
 
@@ -22,6 +27,33 @@ _SCALED = "GradScaler scaled the loss on the CPU."
 # The CPU got its GradScaler kernels, and fp16 for its common ops, in torch 2.3.
 _CPU_HAS_AMP = hasattr(torch.amp, "GradScaler")
 _DTYPE_SETTINGS = ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
+_LOW_PRECISION = """
+    _convolution addmv addr chain_matmul convolution einsum gru_cell linalg_multi_dot lstm_cell mv
+    rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
+"""
+_FLOAT32 = """
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d acos asin cosh cosine_similarity cumprod
+    cumsum dist erfinv exp expm1 frobenius_norm.dim group_norm layer_norm linalg_matrix_norm
+    linalg_matrix_norm.str_ord linalg_vector_norm log log10 log1p log2 log_softmax.int logsumexp
+    native_layer_norm norm.Scalar norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist pow.Scalar
+    pow.Tensor_Scalar pow.Tensor_Tensor reciprocal renorm rms_norm rsqrt sinh softmax.int softplus
+    sum sum.dim_IntList tan upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+"""
+_WIDEST = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot"
+
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+_KEY = "AutocastCPU"
+_libraries: list[torch.library.Library] = []  # kernels last only as long as their Library
+
+# The functions without a device argument are the only ones in torch 2.1, and deprecated later.
+if hasattr(torch, "get_autocast_dtype"):
+    _low_precision = functools.partial(torch.get_autocast_dtype, "cpu")
+    _enabled = functools.partial(torch.is_autocast_enabled, "cpu")
+else:
+    _low_precision = functools.partial(torch.get_autocast_cpu_dtype)
+    _enabled = functools.partial(torch.is_autocast_cpu_enabled)
 
 
 def install() -> None:
@@ -31,7 +63,7 @@ def install() -> None:
             wrap(torch, name, _autocast_setting)
         wrap(*torch_compat.CAST_INPUTS, _cast_inputs)
     else:
-        wrap(torch, "is_autocast_enabled", lambda real: real() or autocast_rules.in_force())
+        wrap(torch, "is_autocast_enabled", lambda real: real() or _in_force())
         wrap(*torch_compat.OLD_CAST_INPUTS, _old_cast_inputs)
     wrap(torch, "get_autocast_gpu_dtype", _gpu_dtype)
     if _CPU_HAS_AMP:
@@ -61,7 +93,7 @@ def _as_cuda_would(dtype: torch.dtype, enabled: bool) -> tuple[torch.dtype, bool
     if not enabled or dtype not in (torch.float16, torch.bfloat16):
         return (dtype if _CPU_HAS_AMP and dtype is torch.float16 else torch.bfloat16), False
     note(_CAST)
-    autocast_rules.install()
+    _add_cuda_casts()
     if dtype is torch.float16 and not _CPU_HAS_AMP:
         note(_NO_FP16)
         return torch.bfloat16, True
@@ -70,14 +102,14 @@ def _as_cuda_would(dtype: torch.dtype, enabled: bool) -> tuple[torch.dtype, bool
 
 def _autocast_setting(original: Function, device_type: str = "cuda", *args: Any) -> Any:
     """While a mapped autocast is on, questions about CUDA's are questions about the CPU's."""
-    if device_type == "cuda" and autocast_rules.in_force():
+    if device_type == "cuda" and _in_force():
         device_type = "cpu"
     return original(device_type, *args)
 
 
 def _gpu_dtype(original: Function) -> Any:
-    if autocast_rules.in_force():
-        return autocast_rules.low_precision()
+    if _in_force():
+        return _low_precision()
     return torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else original()
 
 
@@ -87,7 +119,7 @@ def _cast_inputs(original: Function, value: Any, device_type: str, dtype: torch.
 
 
 def _old_cast_inputs(original: Function, value: Any, dtype: torch.dtype) -> Any:
-    return value.to(dtype) if autocast_rules.castable(value) else original(value, dtype)
+    return value.to(dtype) if _is_castable(value) else original(value, dtype)
 
 
 def _scaler(original: Function, scaler: Any, device: Any = "cuda", *args: Any, **more: Any) -> None:
@@ -126,3 +158,51 @@ def _update_scale(
         if (scale * growth).isfinite().all():
             scale.mul_(growth)
         good_steps.zero_()
+
+
+def _in_force() -> bool:
+    """Whether this thread is inside an autocast that stands for CUDA's."""
+    return bool(_libraries) and _enabled()
+
+
+@functools.cache
+def _add_cuda_casts() -> None:
+    """Make the casts that CUDA's autocast makes and the CPU's leaves out."""
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    known = set(torch_compat.all_op_names())
+    has_kernel = torch_compat.has_kernel
+    for names, choose_dtype in (
+        (_LOW_PRECISION, lambda _: _low_precision()),
+        (_FLOAT32, lambda _: torch.float32),
+        (_WIDEST, _widest),
+    ):
+        for name in names.split():
+            op = f"aten::{name}"
+            if op in known and has_kernel(op, "AutocastCUDA") and not has_kernel(op, _KEY):
+                library.impl(name, _kernel(name, choose_dtype), _KEY)
+
+
+def _is_castable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
+
+
+def _widest(arguments: Any) -> torch.dtype:
+    dtypes = {value.dtype for value in tensors_in(arguments, {}) if _is_castable(value)}
+    return torch.float32 if torch.float32 in dtypes else _low_precision()
+
+
+def _kernel(name: str, choose_dtype: Function) -> Function:
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    autocast = torch_compat.DispatchKeySet(torch_compat.DispatchKey.AutocastCPU)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = choose_dtype(args)
+        with torch_compat.without_keys(autocast):
+            args, kwargs = map_arguments(
+                lambda x: x.to(dtype) if _is_castable(x) else x, args, kwargs
+            )
+            return op(*args, **kwargs)
+
+    return kernel

@@ -67,7 +67,14 @@ _CONSTANTS = {
 _current = types.SimpleNamespace(index=0)
 
 
+def _constant(value: Any) -> Function:
+    return lambda *args, **kwargs: value
+
+
 class FakeEvent:
+    query = _constant(True)
+    wait = synchronize = _constant(None)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         note(_IN_ORDER)
         self._seconds = 0.0
@@ -78,19 +85,12 @@ class FakeEvent:
     def elapsed_time(self, end_event: FakeEvent) -> float:
         return (end_event._seconds - self._seconds) * 1000
 
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: FakeStream | None = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
 
 class FakeStream(contextlib.nullcontext):  # type: ignore[type-arg]
     cuda_stream = stream_id = device_index = priority = 0
     device = torch.device("cuda", 0)
+    query, is_capturing = _constant(True), _constant(False)
+    wait_event = wait_stream = synchronize = _constant(None)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         note(_IN_ORDER)
@@ -100,21 +100,6 @@ class FakeStream(contextlib.nullcontext):  # type: ignore[type-arg]
         event = event or FakeEvent()
         event.record()
         return event
-
-    def query(self) -> bool:
-        return True
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def wait_event(self, event: FakeEvent) -> None:
-        pass
-
-    def wait_stream(self, stream: FakeStream) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
 
 
 def install() -> None:
@@ -223,10 +208,6 @@ def _answer_by_caller(to_torch: Any, to_others: Function) -> Around:
         return to_others()
 
     return query
-
-
-def _constant(value: Any) -> Function:
-    return lambda *args, **kwargs: value
 
 
 def _device_count() -> int:

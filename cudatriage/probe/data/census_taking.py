@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..context.job_objects import JobObjects, attributes
+from ..context.job_objects import JobObjects, objects_in
 from ..explain.census_plan import STORED, CensusPlan, Stored
 from ..history.batches import Batch, as_numbers
 from ..history.field_ranges import field_kind
@@ -367,13 +367,9 @@ def _draws_alike(left: Any, right: Any) -> bool:
     return set(_drawn_keys(left)) == set(_drawn_keys(right))
 
 
-def _holds(outer: Any, inner: Any, depth: int = 3) -> bool:
+def _holds(outer: Any, inner: Any) -> bool:
     """Whether a dataset is the other, or is built on it as a Subset is."""
-    if outer is inner or not depth:
-        return outer is inner
-    is_list = isinstance(outer, (list, tuple))
-    parts = outer[: MOST_SPLITS * 8] if is_list else attributes(outer).values()
-    return any(_holds(part, inner, depth - 1) for part in parts)
+    return any(each is inner for each in objects_in(outer, 3, MOST_SPLITS * 8))
 
 
 def _overlaps(dataset: Any, other: Any) -> bool:

@@ -16,8 +16,8 @@ from ..libraries.adapter import Read
 from ..libraries.adapters import ONLY_MOVE_VALUES
 from .contents import Wanted
 from .datasets import unwrap
-from .statement_log import StatementLog
-from .statement_walk import Trail, walk_back
+from .sample_reads import Trail
+from .statement_walk import StatementLog, walk_back
 
 MOST_FETCHES = 40
 MOST_SECONDS = 5.0

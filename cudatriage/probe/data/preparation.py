@@ -17,56 +17,58 @@ This is a guess at what matters, so the caller compares the new dataset with the
 from __future__ import annotations
 
 import ast
-import collections
 import contextlib
 import copy
 import functools
-import random
 import re
-import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.nn.modules import module as module_hooks
 from torch.utils.data import DataLoader
 
-from ..context.job_objects import attributes, is_a
-from ..context.stack import copy_of_locals, is_user, is_user_file, walk
+from ..context.job_objects import (
+    CONTAINERS,
+    MOST_COPIED_ITEMS,
+    UNKNOWN,
+    FrameCopy,
+    StackCopy,
+    attributes,
+    copy_stack,
+    copy_variables,
+    is_random_generator,
+    objects_in,
+    revived,
+    with_items,
+)
+from ..context.stack import is_user, is_user_file, walk
 from ..protocol import debug_log
 from ..replacing import replace_method
+from ..thread_state import keep_random_state
 from . import syntax
 
 MOST_OPENINGS = 24
 MOST_FRAMES = 4  # of one opening
-MOST_KEPT_ITEMS = 500  # in one variable
-MOST_KEPT_BYTES = 10_000  # in one item
-MOST_SEARCHED_ITEMS = 30  # of a container that may hold the dataset
-_CONTAINERS = (list, tuple, set, dict, collections.defaultdict, collections.OrderedDict)
-_PLAIN = "NoneType int float str bytes range slice PurePath generic dtype device".split()
+SEARCHED_DEPTH, MOST_SEARCHED_ITEMS = 4, 30  # of a container that may hold the dataset
 _DECIDES_AN_ORDER = re.compile("seed|shuffle|determinis")
-Restore = Callable[[], Any]  # gives a variable's value as it was
-
-
-@dataclass
-class PausedFrame:
-    """One of the user's frames, at the moment when a call within it opened a file."""
-
-    code: CodeType
-    line: int
-    globals: dict[str, Any]
-    variables: dict[str, Restore]
 
 
 @dataclass
 class Opening:
     path: str
-    frames: list[PausedFrame]  # innermost first, up to the library that called them
-    random_states: list[tuple[Callable[[Any], Any], Any]]  # each with the function that sets it
+    frames: StackCopy  # innermost first, up to the library that called them
+    put_back_random_state: Callable[[], None]
+
+
+class _HalfBuilt(NamedTuple):
+    """Stands for `self` in an `__init__`, whose attributes are wanted as they were by then."""
+
+    kind: type
+    attributes: dict[str, Any]
 
 
 openings: dict[tuple[tuple[CodeType, int], ...], Opening] = {}  # by their place, earliest first
@@ -78,69 +80,34 @@ def note_opened(path: str, stack: list[FrameType]) -> None:
     frames = list(islice(takewhile(is_user, walk(first)), MOST_FRAMES))
     place = tuple((frame.f_code, frame.f_lineno) for frame in frames)
     if frames and place not in openings and len(openings) < MOST_OPENINGS:
-        states: list[Any] = [
-            (random.setstate, random.getstate()),
-            (torch.set_rng_state, torch.get_rng_state()),
-        ]
-        if numpy_random := sys.modules.get("numpy.random"):
-            states.append((numpy_random.set_state, numpy_random.get_state()))
-        openings[place] = Opening(path, list(map(_paused, frames)), states)
+        openings[place] = Opening(path, copy_stack(frames, MOST_COPIED_ITEMS), keep_random_state())
+        for frame in openings[place].frames:
+            own = revived(frame.names.get("self", UNKNOWN))
+            if frame.code.co_name == "__init__" and own is not UNKNOWN:
+                frame.names["self"] = _HalfBuilt(
+                    type(own), copy_variables(attributes(own), MOST_COPIED_ITEMS)
+                )
 
 
-def _paused(frame: FrameType) -> PausedFrame:
-    names = copy_of_locals(frame)
-    variables = _kept_variables(names)
-    if frame.f_code.co_name == "__init__" and "self" in names:  # it is still being built
-        own = _kept_variables(attributes(names["self"]))
-        variables["self"] = functools.partial(_rebuilt, type(names["self"]), own)
-    return PausedFrame(frame.f_code, frame.f_lineno, frame.f_globals, variables)
-
-
-def _kept_variables(names: dict[str, Any]) -> dict[str, Restore]:
-    kept = {}
-    for name, value in list(names.items()):
-        with contextlib.suppress(StopIteration, TypeError):  # it is too large, or has no weakref
-            if not name.startswith("__"):
-                kept[name] = _kept(value, iter(range(MOST_KEPT_ITEMS)))
-    return kept
-
-
-def _kept(value: Any, allowance: Iterator[int]) -> Restore:
-    """Copy what is small, and refer weakly to the rest, so that the job frees what it would."""
-    next(allowance)
-    kind = type(value)
-    if kind in _CONTAINERS and isinstance(value, dict):
-        pairs = [_kept(pair, allowance) for pair in value.items()]
-        factory = [value.default_factory] if isinstance(value, collections.defaultdict) else []
-        return lambda: kind(*factory, [pair() for pair in pairs])
-    if kind in _CONTAINERS:
-        items = [_kept(item, allowance) for item in value]
-        return lambda: kind(item() for item in items)
-    if is_a(value, "Random", "RandomState", "Generator"):
-        return functools.partial(copy.deepcopy, copy.deepcopy(value))
-    if is_a(value, *_PLAIN) and sys.getsizeof(value) <= MOST_KEPT_BYTES:
-        return lambda: value
-    return functools.partial(_living, weakref.ref(value))
-
-
-def _living(reference: weakref.ref[Any]) -> Any:
-    if (value := reference()) is None:
-        raise ReferenceError("the job has dropped it")
-    return value
-
-
-def _restored(variables: dict[str, Restore]) -> dict[str, Any]:
+def _restored_variables(copies: dict[str, Any]) -> dict[str, Any]:
+    """Those that can be had as they were."""
     values = {}
-    for name, restore in variables.items():
+    for name, copied in copies.items():
         with contextlib.suppress(ReferenceError, TypeError):  # it is gone, or cannot be built
-            values[name] = restore()
+            values[name] = _restored(copied)
     return values
 
 
-def _rebuilt(kind: type, own: dict[str, Restore]) -> Any:
-    instance: Any = object.__new__(kind)
-    vars(instance).update(_restored(own))
-    return instance
+def _restored(copied: Any) -> Any:
+    if type(copied) is _HalfBuilt:
+        instance: Any = object.__new__(copied.kind)
+        vars(instance).update(_restored_variables(copied.attributes))
+        return instance
+    if type(copied) in CONTAINERS:
+        return with_items(copied, _restored)
+    if revived(copied) is UNKNOWN:
+        raise ReferenceError("the job has dropped it, or it was too large to copy")
+    return copy.deepcopy(copied) if is_random_generator(copied) else revived(copied)
 
 
 class _Finished(BaseException):
@@ -167,7 +134,7 @@ class Preparation:
 
     offer: Callable[[Any], None] = staticmethod(lambda value: None)  # of the one that is running
 
-    def __init__(self, opening: Opening, frame: PausedFrame, fallback: dict[str, Any]) -> None:
+    def __init__(self, opening: Opening, frame: FrameCopy, fallback: dict[str, Any]) -> None:
         """`fallback` holds the job's present variables, for those that were too large to keep."""
         self._opening, self._frame, self._fallback = opening, frame, fallback
         self._statements = _needed(frame, self._namespace())
@@ -179,14 +146,13 @@ class Preparation:
         accepted = []
 
         def offer(value: Any) -> None:
-            for each in filter(accepts, _objects_in(value)):
+            for each in filter(accepts, objects_in(value, SEARCHED_DEPTH, MOST_SEARCHED_ITEMS)):
                 accepted.append(each)
                 _finish(None)
 
         Preparation.offer = offer
         names, failed = self._namespace(), set()
-        for set_state, state in self._opening.random_states:
-            set_state(state)
+        self._opening.put_back_random_state()
         try:
             for node in (each for each in self._statements if each not in (self._left_out or ())):
                 try:
@@ -211,7 +177,7 @@ class Preparation:
         frame = self._frame
         is_top_level = frame.code.co_name == "<module>"
         names = frame.globals if is_top_level else {**self._fallback, **frame.globals}
-        names.update(_restored(frame.variables), __finish__=_finish)
+        names.update(_restored_variables(frame.names), __finish__=_finish)
         return names
 
 
@@ -240,16 +206,7 @@ def _stop_models_and_loaders() -> None:
     replace_method(DataLoader, "__iter__", refuse)
 
 
-def _objects_in(value: Any, depth: int = 4) -> Iterator[Any]:
-    yield value
-    items = value if isinstance(value, (list, tuple)) else None
-    if items is None:
-        items = list((value if isinstance(value, dict) else attributes(value)).values())
-    for item in items[:MOST_SEARCHED_ITEMS] if depth else ():
-        yield from _objects_in(item, depth - 1)
-
-
-def _needed(frame: PausedFrame, names: dict[str, Any]) -> list[ast.stmt]:
+def _needed(frame: FrameCopy, names: dict[str, Any]) -> list[ast.stmt]:
     """The statements that depend on a file, each after the others that it needs."""
     lines = {line for place in openings for code, line in place if code is frame.code}
     modules = {name for name, value in names.items() if isinstance(value, ModuleType)}

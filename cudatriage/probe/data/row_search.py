@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..context.job_objects import JobObjects, attributes, is_a
+from ..context.job_objects import JobObjects, is_a, objects_in
 from ..context.stack import is_user, walk
 from ..hooks.events import MappedFile
 from ..protocol.debug_log import tolerated
@@ -29,10 +29,10 @@ from ..protocol.pinpoint import SampleSource
 from ..tensors import Index, is_dense, on_host
 from . import syntax
 from .contents import MOST_ELEMENTS, NUMBER, arrays_in, comparable, parts_of
-from .read_log import is_data_file
+from .sample_reads import is_data_file
 
 MOST_SECONDS = 8.0
-MOST_FILES = 2000
+MOST_FILES, NAMED_DEPTH = 2000, 8
 FEWEST_CHARACTERS = 12
 FEWEST_NUMBERS = 4
 MOST_NUMBERS = 64
@@ -139,23 +139,17 @@ def _rows(table: Any) -> Iterator[Any]:
 
 def in_files(fingerprint: Fingerprint, holder: Any) -> Match | None:
     """The line, counted from 0, of one of the text files that a stream or a list names."""
-    files = list(dict.fromkeys(_named_files(holder, 8, set())))[:MOST_FILES]
+    files = list(dict.fromkeys(_named_files(holder)))[:MOST_FILES]
     lines = (Match(file, row, content) for file in files for row, content in _lines(file))
     return fingerprint.the_one(lines, time.monotonic() + MOST_SECONDS)
 
 
-def _named_files(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, (str, os.PathLike)):
-        path = str(value)
+def _named_files(holder: Any) -> Iterator[str]:
+    held = objects_in(holder, NAMED_DEPTH, MOST_FILES)
+    for path in (str(each) for each in held if isinstance(each, (str, os.PathLike))):
         names = sorted(os.listdir(path)) if len(path) > 1 and os.path.isdir(path) else None
         files = [path] if names is None else [os.path.join(path, name) for name in names]
         yield from (file for file in files if _TEXT_FILE.search(file) and is_data_file(file))
-    elif depth and id(value) not in seen and not is_a(value, "Module", "PreTrainedTokenizerBase"):
-        seen.add(id(value))
-        held = value if isinstance(value, dict) else attributes(value)
-        items = value if isinstance(value, (list, tuple)) else list(held.values())
-        for item in items[:MOST_FILES]:
-            yield from _named_files(item, depth - 1, seen)
 
 
 def _lines(file: str) -> Iterator[tuple[int, Any]]:

@@ -18,7 +18,7 @@ from ..explain.batch_layout import too_long
 from ..explain.value_path import ValuePath, delivered_input
 from ..history.batches import Batch
 from ..hooks.events import MappedFile
-from ..libraries import transformers_text
+from ..libraries import hugging_face
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import NAN_AS_INTEGER, Link, Pinpoint, SampleSource
@@ -106,10 +106,8 @@ class SourceSearch:
             self.facts.graph_nodes, self.facts.graph_node = own.limit, int(own.tensor[own.bad][0])
         if made.reads is None and not (self.facts.graph_nodes or self._comes_again(batch, index)):
             return
-        if made.reads is None:
-            source = sample_reads.read_again(batch.dataset, index, family)
-        else:
-            source = sample_reads.source_of(batch.dataset, index, family, made.reads, made.trail)
+        trail = None if made.reads is None else made.trail
+        source = sample_reads.source_of(batch.dataset, index, family, made.reads, trail)
         self.source = dataclasses.replace(source, added_by=made.added_by, is_random=made.is_random)
         self._ask_for_source(batch)
 
@@ -191,7 +189,7 @@ class SourceSearch:
                 )
 
     def _text(self) -> None:
-        text = transformers_text.read_text(self.job, self.need, self.pinpoint, self.row)
+        text = hugging_face.read_text(self.job, self.need, self.pinpoint, self.row)
         self.passage = text.passage
         self._add(
             token=text.token, excerpt=text.excerpt, input=text.input, generated=text.generated

@@ -7,7 +7,7 @@ import functools
 from types import CodeType
 from typing import Any
 
-from ..context.stack import tree_of
+from ..context.stack import nodes_around
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
 _ONLY_CONVERTS = frozenset(
@@ -62,6 +62,11 @@ def root_name(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def called_name(call: ast.Call) -> str:
+    """`unique`, for both `unique(x)` and `x.unique()`."""
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
 def op_name(node: ast.expr) -> str:
     """As torch would name it."""
     node = core(node)
@@ -69,7 +74,7 @@ def op_name(node: ast.expr) -> str:
         name = type(node.op).__name__.lower()
         return _OPERATORS.get(name, name)
     if isinstance(node, ast.Call):
-        return str(getattr(node.func, "attr", getattr(node.func, "id", "a call")))
+        return called_name(node) or "a call"
     return "indexing" if isinstance(node, ast.Subscript) else "fill"
 
 
@@ -162,14 +167,9 @@ def statement_op(statement: ast.stmt) -> str:
 
 def statements_from(code: CodeType, line: int) -> list[ast.stmt]:
     """Those of a function or module from the one at this line on. A loop around it counts whole."""
-    bodies = (
-        node.body
-        for node in _nodes(code.co_filename)
-        if getattr(node, "name", None) == code.co_name and _first_line(node) == code.co_firstlineno
-    )
-    return _rest(
-        tree_of(code.co_filename).body if code.co_name == "<module>" else next(bodies, []), line
-    )
+    module, *inner = nodes_around(code.co_filename, code.co_firstlineno)
+    bodies = (node.body for node in reversed(inner) if getattr(node, "name", None) == code.co_name)
+    return _rest(module.body if code.co_name == "<module>" else next(bodies, []), line)
 
 
 def _rest(block: list[ast.stmt], line: int) -> list[ast.stmt]:
@@ -189,22 +189,9 @@ def _rest(block: list[ast.stmt], line: int) -> list[ast.stmt]:
 def statement_at(code: CodeType, line: int) -> ast.stmt | None:
     """The innermost one. A lambda counts as the return of its body."""
     kind = ast.Lambda if code.co_name == "<lambda>" else ast.stmt
-    around: list[Any] = [
-        node
-        for node in _nodes(code.co_filename)
-        if isinstance(node, kind) and _first_line(node) <= line <= (node.end_lineno or 0)
-    ]
+    around: list[Any] = [n for n in nodes_around(code.co_filename, line) if isinstance(n, kind)]
     if kind is ast.stmt:
         return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
     parameters = list(code.co_varnames[: code.co_argcount])
     around = [node for node in around if [each.arg for each in node.args.args] == parameters]
     return ast.copy_location(ast.Return(around[0].body), around[0]) if len(around) == 1 else None
-
-
-@functools.lru_cache(maxsize=64)
-def _nodes(file: str) -> list[Any]:
-    return [node for node in ast.walk(tree_of(file)) if isinstance(node, (ast.stmt, ast.Lambda))]
-
-
-def _first_line(node: Any) -> int:
-    return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))

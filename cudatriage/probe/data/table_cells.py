@@ -16,8 +16,7 @@ from typing import Any
 from ..libraries.adapters import ask
 from ..protocol.pinpoint import SampleSource
 from ..replacing import replace_function
-from .read_log import is_data_file
-from .sample_reads import CELL_SUFFIXES, id_columns
+from .sample_reads import CELL_SUFFIXES, id_columns, is_data_file
 
 MOST_BYTES = 1 << 25  # in all the files of one search
 MOST_CELLS_FOR_IDS = 2000

@@ -28,7 +28,7 @@ from torch import Tensor
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import is_a
-from ..context.stack import tree_of
+from ..context.stack import nodes_around
 from ..data.datasets import LoaderParts
 from ..data.row_search import in_arrays
 from ..history.batches import Batch
@@ -323,13 +323,7 @@ def _names_that_change(frames: list[Frame]) -> set[str] | None:
     """
     changing, outer, is_in_loop = set[str](), set[str](), False
     for frame in frames:
-        tree = tree_of(frame.file)
-        around: list[Any] = [  # outermost first
-            node
-            for node in ast.walk(tree)
-            if isinstance(node, _LOOPS + _FUNCTIONS)
-            and node.lineno <= frame.line <= (node.end_lineno or 0)
-        ]
+        tree, *around = nodes_around(frame.file, frame.line)
         functions = [node for node in around if isinstance(node, _FUNCTIONS)]
         if functions and is_in_loop:
             changing |= _assigned(functions[-1]) - outer

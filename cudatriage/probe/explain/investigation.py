@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import socket
 from collections.abc import Callable
 from typing import Any, cast
 
 from ..capsule.store import save_capsule
 from ..checks.requirement import Requirement
 from ..checks.violation import CallSite, KernelRequirement, Violation
-from ..context.settings_in_use import add_own_settings
 from ..data import datasets
 from ..data.census_taking import as_census, take_census
 from ..data.datasets import LoaderParts
@@ -22,8 +20,7 @@ from ..hooks.events import Epoch
 from ..libraries.adapters import ask
 from ..protocol.census import Census
 from ..protocol.debug_log import tolerated
-from ..protocol.identity import rank_and_world_size
-from ..protocol.pinpoint import Family, Pinpoint
+from ..protocol.pinpoint import Family
 from ..protocol.records import Finding, Measurements
 from ..tensors import Index, dtype_name, first_true, number, on_host
 from ..thread_state import run_apart
@@ -70,23 +67,16 @@ class Investigation:
             classes=site.module_classes,
             indexes_table=site.indexes_table,
         )
-        self._pinpoint = Pinpoint(
-            op=op,
-            argument=need.argument,
+        self._pinpoint = need.pinpoint(
+            op,
             variable=site.variable,
             shape=site.shape or tuple(need.tensor.shape),
             dtype=dtype_name(need.tensor.dtype),
-            limit=need.limit,
-            valid_min=need.low,
-            valid_max=need.high,
-            requirement=need.needs,
             site=site.user_frame,
             library_site=site.library_frame,
             module=site.module,
             step=site.step,
             global_step=site.global_step,
-            rank=rank_and_world_size()[0],
-            host=socket.gethostname(),
         )
 
     def run(self, operand: Any = None) -> None:
@@ -165,16 +155,12 @@ class Investigation:
         self._pinpoint = dataclasses.replace(self._pinpoint, capsule=capsule, repro=repro)
 
     def finding(self) -> Finding:
-        found = self._pinpoint
-        subject = f"{found.variable or found.argument}{list(found.index) if found.index else ''}"
-        verb = "is" if self._need.total is None else "adds up to"
-        message = f"{subject} {verb} {found.value}, but {found.op} needs {found.requirement}"
-        if isinstance(self._need, KernelRequirement):
-            found = self._need.complete(found)
-            message = self._need.fault.describe(subject, found.value)
-        facts = dataclasses.replace(self.facts)
-        family = cast(Family, self._need.family)
-        return Finding(family, found, message, self._site.frames, facts, self._trace_from)
+        need, found = self._need, self._pinpoint
+        found = need.complete(found) if isinstance(need, KernelRequirement) else found
+        facts, family = dataclasses.replace(self.facts), cast(Family, need.family)
+        return Finding(
+            family, found, need.describe(found), self._site.frames, facts, self._trace_from
+        )
 
     def _element(self) -> None:
         need, found, training = self._need, self._pinpoint, self._history.training
@@ -229,7 +215,6 @@ class Investigation:
             )
 
     def _settings(self) -> None:
-        add_own_settings(self.facts, self._site.objects, self._need)
         ask(lambda each: each.add_settings(self.facts, self._site.objects, self._need))
 
     def _source(self) -> None:

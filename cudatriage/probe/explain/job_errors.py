@@ -14,13 +14,13 @@ from ..checks.requirement import Requirement
 from ..checks.violation import Violation
 from ..context.stack import LiveFrames, failed_stack
 from ..data import fetcher
-from ..data.contents import Wanted, snapshot
+from ..data.contents import snapshot
 from ..data.datasets import LoaderParts
 from ..history.batches import as_numbers
 from ..hooks import events
 from ..protocol.pinpoint import Frame
 from ..tensors import FINITE, first_true, non_finite, worst
-from ..thread_state import state
+from ..thread_state import state, unobserved
 from .call_site import read_call_site
 from .investigation import Investigation, investigate
 from .lookup import JobHistory
@@ -114,19 +114,40 @@ class _LoadAttempt:
         if self.violation is not None:
             return
         state.ours, state.policy = False, self
-        samples: dict[int, Any] = {}
         try:
-            for index in self._indices:
-                self.sample, self._latest = index, None
+            self._load()
+        finally:
+            state.ours, state.policy = True, None
+
+    def _load(self) -> None:
+        samples: dict[int, Any] = {}
+        for index in self._indices:
+            self.sample, self._latest = index, None
+            try:
                 samples[index] = fetcher.fetch(self._dataset, index)
-            self.sample = self._latest = None
-            self._collate([snapshot(samples[index]) for index in self._indices])
+            except Exception as error:
+                self.violation = self._behind(error)
+                return
+        self.violation = self._in_collate([samples[index] for index in self._indices])
+        if self.violation is not None:
+            # It is the first sample that fails by itself with the same value.
+            alone = ((index, self._in_collate([each])) for index, each in samples.items())
+            value = _bad_value(self.violation)
+            self.sample = next((i for i, met in alone if met and _bad_value(met) == value), None)
+
+    def _in_collate(self, samples: list[Any]) -> Violation | None:
+        self._latest = None
+        try:
+            self._collate(list(map(snapshot, samples)))
         except Exception as error:
-            self.violation = self._latest if _BAD_INDEX.search(str(error)) else None
-        state.ours, state.policy = True, None
-        if self.violation is not None and self.sample is None:
-            need = self.violation.requirement
-            value = need.tensor[first_true(need.bad)]
-            wanted = Wanted(value.item(), value)
-            holders = [index for index, each in samples.items() if wanted.likeness(each) == 1]
-            self.sample = holders[0] if holders else None
+            return self._behind(error)
+        return None
+
+    def _behind(self, error: Exception) -> Violation | None:
+        return self._latest if _BAD_INDEX.search(str(error)) else None
+
+
+def _bad_value(violation: Violation) -> Any:
+    need = violation.requirement
+    with unobserved():
+        return need.tensor[first_true(need.bad)].item()

@@ -109,5 +109,6 @@ def _counts_up(values: Tensor, index: Index, dim: int) -> bool:
     """The bad element continues a run such as 45, 46, 47, 48, as positions do."""
     run = 4
     line = values.movedim(dim, -1)[index[:dim] + index[dim + 1 :]].long()
-    steps = line[max(0, index[dim] - run) : index[dim] + run + 1].diff()
+    near = line[max(0, index[dim] - run) : index[dim] + run + 1]
+    steps = near[1:] - near[:-1]  # torch 1.7 has no `diff`
     return len(steps) >= run and bool((steps == 1).all())

@@ -1,8 +1,7 @@
 """Remembers where each weight was built, and which config files the job read.
 
 A limit is usually the size of a weight, and by the time of the crash the calls that built it have
-long returned. So as a module registers a weight, the stack is copied: each frame's position and
-its small values. Everything else is held weakly, so that the job frees what it would have freed.
+long returned. So as a module registers a weight, the stack is copied.
 """
 
 from __future__ import annotations
@@ -12,75 +11,29 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 
 from .. import torch_compat
-from ..context.stack import PROBE_FOLDER, copy_of_locals, is_user_file, walk
+from ..context.job_objects import StackCopy, copy_stack, revived
+from ..context.stack import PROBE_FOLDER, is_user_file, walk
 from ..hooks.events import file_opened
 from ..hooks.file_reads import hook_opens
 from ..protocol.debug_log import tolerated
 from ..thread_state import in_loader
 
-UNKNOWN: Any = object()
-MOST_ITEMS, DEEPEST = 64, 3  # of the containers that are copied
 MOST_REPEATS = 4  # of one stack and shape that keep their values: a deep model repeats its blocks
+MOST_ITEMS = 64  # of a container that is copied
 MOST_CONFIG_FILES = 200
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
-_SCALARS = (int, float, bool, str, type(None))
-
-
-class FrameCopy(NamedTuple):
-    code: CodeType
-    instruction: int
-    line: int
-    names: dict[str, Any]  # read them with `revived`
-    globals: dict[str, Any]
-
-
-StackCopy = list[FrameCopy]  # innermost first
 
 
 class Construction(NamedTuple):
     shape: tuple[int, ...]
     stack: StackCopy
-
-
-def copy_stack(frames: list[FrameType], with_values: bool = True) -> StackCopy:
-    return [
-        FrameCopy(f.f_code, f.f_lasti, f.f_lineno, _names_in(f) if with_values else {}, f.f_globals)
-        for f in frames
-    ]
-
-
-def _names_in(frame: FrameType) -> dict[str, Any]:
-    names = copy_of_locals(frame)
-    return {name: _kept(value, DEEPEST) for name, value in names.items() if name[:2] != "__"}
-
-
-def _kept(value: Any, depth: int) -> Any:
-    kind = type(value)
-    if kind in _SCALARS:
-        return UNKNOWN if kind is str and len(value) > 200 else value
-    if kind not in (dict, list, tuple):
-        return weakref.ref(value) if kind.__weakrefoffset__ else UNKNOWN
-    if not depth or len(value) > MOST_ITEMS:
-        return UNKNOWN
-    if kind is dict:
-        return {k: _kept(item, depth - 1) for k, item in list(value.items()) if type(k) in _SCALARS}
-    return [_kept(item, depth - 1) for item in value]
-
-
-def revived(value: Any) -> Any:
-    """The object behind a copied value, or UNKNOWN if the job has dropped it."""
-    if type(value) is not weakref.ref:
-        return value
-    alive = value()
-    return UNKNOWN if alive is None else alive
 
 
 class Constructions:
@@ -122,8 +75,8 @@ class Constructions:
                 del stack[0]
             place = weight.shape, *((id(each.f_code), each.f_lasti) for each in stack)
             self._repeats[hash(place)] += 1
-            with_values = self._repeats[hash(place)] <= MOST_REPEATS
-            own[name] = Construction(tuple(weight.shape), copy_stack(stack, with_values))
+            most = MOST_ITEMS if self._repeats[hash(place)] <= MOST_REPEATS else 0
+            own[name] = Construction(tuple(weight.shape), copy_stack(stack, most))
 
     def weights(self) -> Iterator[tuple[Tensor, Construction]]:
         """Each living weight that still has the shape that it was built with."""

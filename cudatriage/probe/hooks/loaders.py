@@ -9,9 +9,9 @@ import functools
 import sys
 import weakref
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from .. import torch_compat
 from ..context.stack import is_user
@@ -19,14 +19,16 @@ from ..replacing import replace_method
 from ..thread_state import in_loader, state
 from .events import Delivery, Epoch, LoadFailure, batch_delivered, batch_failed, pass_ended
 
+if TYPE_CHECKING:
+    from typing import Protocol  # which Python 3.7 lacks
 
-class Steering(Protocol):
-    def loader_built(self, loader: Any) -> None: ...
+    class Steering(Protocol):
+        def loader_built(self, loader: Any) -> None: ...
 
-    def pass_begun(self, iterator: Any, loader: Any) -> None: ...
+        def pass_begun(self, iterator: Any, loader: Any) -> None: ...
 
-    def next_batch(self, iterator: Any, caller: FrameType) -> Any:
-        """Give the job a batch, or raise StopIteration. `load` gives the loader's own next one."""
+        def next_batch(self, iterator: Any, caller: FrameType) -> Any:
+            """Give the job a batch, or raise StopIteration. `load` gives the loader's own."""
 
 
 _steering: list[Steering] = []  # at most one
@@ -128,7 +130,11 @@ def _finished_task(iterator: Any, epoch: Epoch) -> Any:
 def _keep_samples(iterator: Any, epoch: Epoch) -> None:
     """Keep the samples of a stream's latest batch, which cannot be fetched again."""
     fetcher = torch_compat.stream_fetcher(iterator)
-    if fetcher is None or not fetcher.auto_collation or fetcher.collate_fn is default_collate:
+    if (
+        fetcher is None
+        or not fetcher.auto_collation
+        or fetcher.collate_fn is torch_compat.default_collate
+    ):
         return
     collate = fetcher.collate_fn
 

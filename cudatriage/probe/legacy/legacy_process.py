@@ -39,8 +39,7 @@ class LegacyProcess(ProbedProcess):
 
     def _start_checks(self) -> None:
         """Wrap the ops. The modules for that are imported late, as they need torch 1.7."""
-        from .describing import Describer
-        from .steps_and_batches import RecentBatches, StepCount
+        from .describing import Describer, RecentBatches, StepCount
         from .wrapped_ops import WrappedOps
 
         if self._falls_back:

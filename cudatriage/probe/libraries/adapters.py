@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..protocol import debug_log
-from .adapter import Adapter
+from .adapter import Adapter, AnyJob
 from .hugging_face import Accelerate, Datasets, Peft, SentenceTransformers, Transformers, Trl
 from .liger_losses import Liger
 from .lightning_trainer import Lightning
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # A later one may overwrite an earlier one's settings: sentence-transformers wraps transformers.
 _ADAPTERS = (
+    AnyJob(),
     Transformers(),
     Peft(),
     Trl(),

@@ -7,7 +7,6 @@ nothing would be left to run, and it goes to one call only, so that no fold star
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import json
 import os
@@ -19,14 +18,18 @@ from typing import Any
 import torch
 
 from ..protocol.debug_log import tolerated
-from ..replacing import after_import
+from ..replacing import Function, after_import, replace_method
 
 
 def from_newest_checkpoint(say: Callable[[str], None]) -> None:
     resumer = _Resumer(say)
-    after_import("transformers.trainer", resumer.cover_train)
+    after_import(
+        "transformers.trainer", lambda m: replace_method(m.Trainer, "train", resumer.train)
+    )
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        after_import(f"{package}.trainer.trainer", resumer.cover_fit)
+        after_import(
+            f"{package}.trainer.trainer", lambda m: replace_method(m.Trainer, "fit", resumer.fit)
+        )
 
 
 class _Resumer:
@@ -41,21 +44,20 @@ class _Resumer:
         older = (file for file in files if os.path.getmtime(file) < self._began)
         return sorted(older, key=os.path.getmtime, reverse=True)
 
-    def cover_train(self, module: Any) -> None:
-        train = module.Trainer.train
-
-        @functools.wraps(train)
-        def resuming_train(
-            trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **more: Any
-        ) -> Any:
-            chosen = resume_from_checkpoint or self._for_trainer(trainer.args.output_dir)
-            if chosen:
-                self._say(
-                    f"Trainer resumed from {'its last checkpoint' if chosen is True else chosen}."
-                )
-            return train(trainer, chosen, *args, **more)
-
-        module.Trainer.train = resuming_train
+    def train(
+        self,
+        train: Function,
+        trainer: Any,
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **more: Any,
+    ) -> Any:
+        chosen = resume_from_checkpoint or self._for_trainer(trainer.args.output_dir)
+        if chosen:
+            self._say(
+                f"Trainer resumed from {'its last checkpoint' if chosen is True else chosen}."
+            )
+        return train(trainer, chosen, *args, **more)
 
     def _for_trainer(self, output_dir: str) -> str | None:
         # Trainer writes its state last, so a folder without it was cut short.
@@ -67,21 +69,16 @@ class _Resumer:
                 return None if is_finished else os.path.dirname(file)
         return None
 
-    def cover_fit(self, module: Any) -> None:
-        fit = module.Trainer.fit
-
-        @functools.wraps(fit)
-        def resuming_fit(trainer: Any, *args: Any, **options: Any) -> Any:
-            is_tuning = ".tuner." in sys._getframe(1).f_globals.get("__name__", "")
-            own = args[4] if len(args) > 4 else options.get("ckpt_path") or trainer.ckpt_path
-            if not own and not is_tuning and len(args) <= 4:
-                model = args[0] if args else options["model"]
-                own = options["ckpt_path"] = self._for_lightning(trainer, model)
-            if own and not is_tuning:
-                self._say(f"Lightning resumed from {own}.")
-            return fit(trainer, *args, **options)
-
-        module.Trainer.fit = resuming_fit
+    def fit(self, fit: Function, trainer: Any, *args: Any, **options: Any) -> Any:
+        # Two frames up, past the replacement, is whoever made the call.
+        is_tuning = ".tuner." in sys._getframe(2).f_globals.get("__name__", "")
+        own = args[4] if len(args) > 4 else options.get("ckpt_path") or trainer.ckpt_path
+        if not own and not is_tuning and len(args) <= 4:
+            model = args[0] if args else options["model"]
+            own = options["ckpt_path"] = self._for_lightning(trainer, model)
+        if own and not is_tuning:
+            self._say(f"Lightning resumed from {own}.")
+        return fit(trainer, *args, **options)
 
     def _for_lightning(self, trainer: Any, model: Any) -> str | None:
         shapes = _shapes(model.state_dict())

@@ -22,26 +22,19 @@ import ast
 import dataclasses
 import inspect
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ...history.constructions import UNKNOWN, StackCopy, revived
+from ...context.job_objects import UNKNOWN, revived
+from ...data.syntax import called_name
 from ...history.op_log import OpLog
-from . import declared_options
-from .code_reading import (
-    binds,
-    blocks_of,
-    callee_of,
-    is_int,
-    lacks,
-    may_hold,
-    subject_of,
-    taken,
-)
+from . import outside_settings
 from .flows import (
     ANY,
     LOST,
+    MUTATORS,
     Flow,
     Found,
     Goal,
@@ -57,13 +50,17 @@ from .scopes import (
     FUNCTIONS,
     CodeMoment,
     ancestors,
-    called_name,
+    binds,
+    blocks_of,
+    callee_of,
+    lacks,
     parent_of,
     part_of,
     running_scope,
     scope_of,
+    taken,
 )
-from .sized_by import sized_by
+from .sized_by import WeightSize, sized_by
 from .variable_flow import VariableFlow
 
 MOST_SECONDS, DEEPEST = 1.5, 60  # of this thread's work, and of expressions within one another
@@ -82,16 +79,17 @@ class FlowSearch:
         self._open: set[object] = set()
         self._variables = VariableFlow(self)
 
-    def from_weight(self, stack: StackCopy, dim: int, size: int) -> Flow | None:
+    def start_at(self, weight: WeightSize, size: int) -> Flow | None:
         """Start at the statement that registered a weight."""
-        scope = running_scope(stack)
+        self._open.add(id(weight.built))
+        scope = running_scope(weight.built.stack)
         if scope is None or scope.at is None:
             return LOST
         statement = next(n for n in (scope.at, *ancestors(scope.at)) if isinstance(n, ast.stmt))
         made = getattr(statement, "value", None)
         if isinstance(made, ast.Call) and called_name(made).startswith("register_"):
             made = [*made.args, *(each.value for each in made.keywords)][1]
-        flow = self.follow(made, scope, Goal(size, (SizeOf(dim),))) if made else None
+        flow = self.follow(made, scope, Goal(size, (SizeOf(weight.dim),))) if made else None
         if flow is not None and flow.links:
             return flow
         # Whatever else is unknown, the user's line that built it is not.
@@ -123,12 +121,7 @@ class FlowSearch:
         found = sized_by(tensor, goal.value, self._log, goal.path[0].dim)
         if found is None or id(found.built) in self._open:
             return None
-        self._open.add(id(found.built))
-        return self.from_weight(found.built.stack, found.dim, goal.value)
-
-    def start_at(self, built: Any, dim: int, size: int) -> Flow | None:
-        self._open.add(id(built))
-        return self.from_weight(built.stack, dim, size)
+        return self.start_at(found, goal.value)
 
     def _constant(self, node: ast.Constant, scope: CodeMoment, goal: Goal) -> Flow | None:
         if goal.is_size and isinstance(node.value, str) and len(node.value) == goal.value:
@@ -175,12 +168,12 @@ class FlowSearch:
         left, right = scope.peek(node.left), scope.peek(node.right)
         if isinstance(node.op, ast.Sub):
             return (
-                self.follow(node.left, scope, Goal(goal.value + right)) if is_int(right) else LOST
+                self.follow(node.left, scope, Goal(goal.value + right)) if _is_int(right) else LOST
             )
-        if not is_int(left) and not is_int(right):
+        if not _is_int(left) and not _is_int(right):
             return LOST
         left, right = (
-            (left, goal.value - left) if not is_int(right) else (goal.value - right, right)
+            (left, goal.value - left) if not _is_int(right) else (goal.value - right, right)
         )
         is_left = isinstance(node.right, ast.Constant) or (
             left >= right and not isinstance(node.left, ast.Constant)
@@ -258,7 +251,7 @@ class FlowSearch:
             return self._new_instance(callee, node, here, goal)
         if type(callee) is not type and (inner := scope_of(callee, here)):
             return self._returned(inner, goal) if isinstance(inner.owner, FUNCTIONS) else LOST
-        name, subject = called_name(node), subject_of(node, scope)
+        name, subject = called_name(node), _subject_of(node, scope)
         if subject is not None and name in (_SAME_OBJECT if goal.path else _SAME_NUMBER):
             return self.follow(subject, scope, goal)
         if name == "field" and (defaults := [k.value for k in node.keywords if k.arg == "default"]):
@@ -288,7 +281,7 @@ class FlowSearch:
         return first_settled([own, *(named(self.follow(d, scope, goal), key) for d in rest[1:2])])
 
     def _counting(self, node: ast.Call, scope: CodeMoment, goal: Goal) -> Flow | None:
-        name, subject = called_name(node), subject_of(node, scope)
+        name, subject = called_name(node), _subject_of(node, scope)
         if name in ("max", "min") and len(node.args) > 1 and isinstance(node.func, ast.Name):
             return only_one(self.follow(each, scope, goal) for each in node.args)
         if subject is None:
@@ -320,7 +313,7 @@ class FlowSearch:
     def _made_with_size(
         self, node: ast.Call, name: str, scope: CodeMoment, goal: Goal
     ) -> Flow | None:
-        subject = subject_of(node, scope)
+        subject = _subject_of(node, scope)
         if name.removeprefix("new_") in _FACTORIES:
             sizes = node.args[:1] if name.endswith("full") else node.args
             dim, value = goal.path[0].dim, Goal(goal.value)
@@ -348,16 +341,16 @@ class FlowSearch:
         if name == "cli" or (name.startswith("parse_") and "args" in name):
             return self._parsed(scope, goal)
         if "load" in name and len(node.args) < 3 and not node.keywords[1:]:
-            return declared_options.in_file(goal) or LOST
+            return outside_settings.in_file(goal) or LOST
         for keyword in node.keywords:
             if keyword.arg == goal.path[0]:
                 return named(self.follow(keyword.value, scope, goal.past_first()), keyword.arg)
-        merged = (self.follow(each, scope, goal) for each in may_hold(node, scope, goal))
+        merged = (self.follow(each, scope, goal) for each in _may_hold(node, scope, goal))
         flow = first_settled(merged)
         if flow and flow.setting:
             return flow
         return (
-            None if name == "dict" and flow is None else declared_options.from_outside(scope, goal)
+            None if name == "dict" and flow is None else outside_settings.from_outside(scope, goal)
         )
 
     def _parsed(self, scope: CodeMoment, goal: Goal) -> Flow:
@@ -368,8 +361,8 @@ class FlowSearch:
             each for each in kinds if goal.path[0] in getattr(each, "__dataclass_fields__", ())
         ]
         return (
-            declared_options.parsed(self, scope, goal)
-            or declared_options.in_file(goal)
+            outside_settings.parsed(self, scope, goal)
+            or outside_settings.in_file(goal)
             or only_one(self._variables.class_attribute(each, goal) for each in homes)
             or LOST
         )
@@ -414,3 +407,27 @@ class FlowSearch:
             default = self._variables.class_attribute(kind, goal)
             given = default if given is None else given
         return only_one([*flows, given])
+
+
+def _is_int(value: Any) -> bool:
+    return type(value) in (int, bool)
+
+
+def _subject_of(call: ast.Call, scope: CodeMoment) -> ast.expr | None:
+    """`x`, for `len(x)`, `x.max()` and `np.max(x)`."""
+    receiver = getattr(call.func, "value", None)
+    if receiver is not None and not inspect.ismodule(scope.peek(receiver)):
+        return receiver  # type: ignore[no-any-return]
+    return call.args[0] if call.args else None
+
+
+def _may_hold(call: ast.Call, scope: CodeMoment, goal: Goal) -> Iterator[ast.expr]:
+    """The operands of a call that could have the goal's key, the last first, as in a merge."""
+    receiver = getattr(call.func, "value", None)
+    is_update = called_name(call).startswith(MUTATORS)
+    operands = [*filter(None, [None if is_update else receiver]), *call.args]
+    for operand in reversed([*operands, *(keyword.value for keyword in call.keywords)]):
+        value = scope.peek(operand)
+        is_plain = isinstance(value, (int, float, str, type)) or value is None
+        if not (is_plain or inspect.ismodule(value) or lacks(value, goal.path[0])):
+            yield operand

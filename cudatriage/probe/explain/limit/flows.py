@@ -12,6 +12,7 @@ from ...protocol.pinpoint import Frame, LimitSetting
 from .scopes import CodeMoment, span_of
 
 ANY = ...  # a key that is not known
+MUTATORS = ("update", "merge", "load", "read", "setattr", "append", "extend", "add")
 _DISTINCT = re.compile(r"\b(?:set|unique|nunique|classes_|categories|value_counts|Counter)\b")
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from ...checks.requirement import Requirement
+from ...context.job_objects import MOST_COPIED_ITEMS, StackCopy, copy_stack
 from ...context.stack import LiveFrames
-from ...history.constructions import StackCopy, copy_stack
+from ...data.syntax import called_name
 from ...history.op_log import OpLog
 from .flow_search import FlowSearch
 from .flows import LOST, Flow, Goal, SizeOf, only_one
-from .scopes import CodeMoment, called_name, calls_at, running_scope
+from .scopes import CodeMoment, calls_at, running_scope
 from .sized_by import WeightSize, sized_by
 
 # Where the op takes its limit as a number: that argument's position and name.
@@ -42,13 +43,13 @@ class LimitStart:
             is_table = need.family == "index-select" and need.argument == "input"
             is_loss = need.family == "class-target"
             weight = sized_by(operand, size, log, 0 if is_table else 1 if is_loss else None)
-        return cls(size, weight, copy_stack(stack))
+        return cls(size, weight, copy_stack(stack, MOST_COPIED_ITEMS))
 
 
 def follow_limit(start: LimitStart, log: OpLog | None) -> Flow:
     search = FlowSearch(log)
     if start.weight is not None:
-        return search.start_at(start.weight.built, start.weight.dim, start.size) or LOST
+        return search.start_at(start.weight, start.size) or LOST
     scope = running_scope(start.stack)
     if scope is None or scope.at is None:
         return LOST

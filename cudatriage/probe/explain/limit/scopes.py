@@ -17,9 +17,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...context.job_objects import attributes
-from ...context.stack import is_user_file, source_line, tree_of
-from ...history.constructions import UNKNOWN, FrameCopy, StackCopy, revived
+from ...context.job_objects import SCALARS, UNKNOWN, FrameCopy, StackCopy, attributes, revived
+from ...context.stack import first_line, is_user_file, nodes_around, source_line, tree_of
+from ...data.syntax import called_name
 from ...protocol.code_owner import is_installed
 from ...protocol.pinpoint import Frame
 
@@ -40,7 +40,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
 }
-_SCALARS = (int, float, bool, str, type(None))
 
 
 _parents: dict[ast.AST, ast.AST] = {}
@@ -61,11 +60,6 @@ def parent_of(node: ast.AST) -> Any:
 def ancestors(node: Any) -> Iterator[Any]:
     while (node := parent_of(node)) is not None:
         yield node
-
-
-def called_name(call: ast.Call) -> str:
-    """`unique`, for both `unique(x)` and `x.unique()`."""
-    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 
 def span_of(file: str, node: Any) -> tuple[int, int] | None:
@@ -125,7 +119,7 @@ class CodeMoment:
             return part_of(self.peek(node.value), key)
         if isinstance(node, ast.Call) and called_name(node) == "len" and len(node.args) == 1:
             value = self.peek(node.args[0])
-            return len(value) if type(value) in (list, dict, str) else UNKNOWN
+            return len(value) if type(value) in (list, tuple, dict, str) else UNKNOWN
         return self._computed(node)
 
     def _named(self, name: str) -> Any:
@@ -147,7 +141,7 @@ class CodeMoment:
         else:
             return UNKNOWN
         values = [self.peek(part) for part in parts]
-        if kind not in _OPERATORS or not all(type(each) in _SCALARS for each in values):
+        if kind not in _OPERATORS or not all(type(each) in SCALARS for each in values):
             return UNKNOWN
         try:
             return _OPERATORS[kind](*values)
@@ -156,7 +150,7 @@ class CodeMoment:
 
     def truth_of(self, test: ast.expr) -> bool | None:
         value = self.peek(test)
-        return bool(value) if type(value) in _SCALARS else None
+        return bool(value) if type(value) in SCALARS else None
 
     @functools.cached_property
     def _changed_since(self) -> set[str]:
@@ -172,7 +166,7 @@ class CodeMoment:
 
 def part_of(value: Any, key: Any) -> Any:
     """An attribute or an item, which config objects let one write either way, or UNKNOWN."""
-    if value is UNKNOWN or type(key) not in _SCALARS:
+    if value is UNKNOWN or type(key) not in SCALARS:
         return UNKNOWN
     if issubclass(type(value), dict) and dict.__contains__(value, key):
         return revived(dict.__getitem__(value, key))
@@ -204,47 +198,34 @@ def running_scope(stack: StackCopy) -> CodeMoment | None:
     """The innermost frame of a copied stack, with the others as its callers."""
     scope = None
     for frame in reversed(stack):
-        tree, names = linked_tree(frame.code.co_filename), frame.names
-        at = _running_node(tree, frame)
+        file, names, at = frame.code.co_filename, frame.names, _running_node(frame)
+        linked_tree(file)
         owners = (n for n in ancestors(at) if isinstance(n, (*FUNCTIONS, ast.ClassDef, ast.Module)))
         owner = next(owners, None)
         if frame.code.co_name in _COMPREHENSIONS and scope is not None:  # it is part of a caller
             home = next((each for each in (scope, *scope.callers()) if each.owner is owner), scope)
             scope, names = home.caller, {**home.names, **names}
-        file = frame.code.co_filename
         scope = CodeMoment(
             file, owner or ast.Pass(), at, frame.globals, scope, names, frame.line, True
         )
     return scope
 
 
-def _running_node(tree: ast.Module, frame: FrameCopy) -> Any:
+def _running_node(frame: FrameCopy) -> Any:
     """The expression that a frame is at. Before Python 3.11 that is its statement, if in doubt."""
-    nodes = _nodes_by_line(tree).get(frame.line, [])
+    nodes = nodes_around(frame.code.co_filename, frame.line)
     if sys.version_info >= (3, 11):
         positions = frame.code.co_positions()
         _, line, _, column = next(itertools.islice(positions, frame.instruction // 2, None))
-        exact = [n for n in nodes if (n.end_lineno, n.end_col_offset) == (line, column)]
-        if expressions := [node for node in exact if isinstance(node, ast.expr)]:
-            return expressions[-1]
+        for node in filter(_can_run_code, reversed(nodes)):
+            if (node.end_lineno, node.end_col_offset) == (line, column):
+                return node
     return next((node for node in reversed(nodes) if isinstance(node, ast.stmt)), None)
 
 
-@functools.lru_cache(maxsize=64)
-def _nodes_by_line(tree: ast.Module) -> dict[int, list[Any]]:
-    """The simple statements and the expressions that can run code, outermost first."""
-    lines: dict[int, list[Any]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.stmt, ast.Call, ast.Subscript)) or _is_stored_attribute(node):
-            body = getattr(node, "body", None)
-            last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno  # type: ignore[attr-defined]
-            for line in range(node.lineno, last + 1):  # type: ignore[attr-defined]
-                lines.setdefault(line, []).append(node)
-    return lines
-
-
-def _is_stored_attribute(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+def _can_run_code(node: ast.AST) -> bool:
+    is_stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return is_stored or isinstance(node, (ast.Call, ast.Subscript))
 
 
 def calls_at(scope: CodeMoment, callee: CodeMoment | None) -> list[ast.Call]:
@@ -285,6 +266,38 @@ def _defines(node: Any, definition: Any) -> bool:
     if isinstance(node, ast.ClassDef):
         return issubclass(type(definition), type) and node.name == definition.__name__
     if isinstance(node, ast.FunctionDef) and type(definition) is FunctionType:
-        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-        return first == definition.__code__.co_firstlineno
+        return first_line(node) == definition.__code__.co_firstlineno
     return isinstance(node, ast.Module) and type(definition) is ModuleType
+
+
+def lacks(container: Any, key: Any) -> bool:
+    if type(container) in (list, tuple):
+        return type(key) is int and key >= len(container)
+    return type(container) is dict and key not in container
+
+
+def binds(target: ast.AST, name: str) -> bool:
+    return any(getattr(node, "id", None) == name for node in ast.walk(target))
+
+
+def taken(truth: bool | None, yes: Any, no: Any) -> list[Any]:
+    return [yes, no] if truth is None else [yes] if truth else [no]
+
+
+def blocks_of(statement: Any, scope: CodeMoment) -> tuple[list[list[ast.stmt]], bool]:
+    """The blocks inside a statement that may run, and whether one of them must."""
+    if isinstance(statement, ast.If):
+        return taken(scope.truth_of(statement.test), statement.body, statement.orelse), True
+    blocks = [statement.body] if hasattr(statement, "body") else []
+    blocks += [handler.body for handler in getattr(statement, "handlers", ())]
+    return blocks, isinstance(statement, (ast.With, ast.Try))
+
+
+def callee_of(call: ast.Call, scope: CodeMoment) -> Any:
+    receiver = getattr(call.func, "value", None)
+    if not (isinstance(receiver, ast.Call) and called_name(receiver) == "super"):
+        return scope.peek(call.func)
+    home = parent_of(scope.owner)
+    kind = scope.globals.get(getattr(home, "name", ""))
+    methods = (vars(base).get(called_name(call)) for base in getattr(kind, "__mro__", ())[1:])
+    return next(filter(None, methods), UNKNOWN)

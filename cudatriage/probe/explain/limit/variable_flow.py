@@ -5,45 +5,29 @@ from __future__ import annotations
 import ast
 import dataclasses
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 from torch.nn import Module
 
-from ...history.constructions import UNKNOWN, constructions, revived
+from ...context.job_objects import UNKNOWN, revived
+from ...data.syntax import called_name
+from ...history.constructions import constructions
 from ...libraries.adapters import ARGUMENT_STORES
-from . import declared_options
-from .code_reading import (
-    MUTATORS,
-    binds,
-    blocks_of,
-    callee_of,
-    holder_of,
-    is_bound,
-    is_given,
-    key_at,
-    keys_under,
-    lacks,
-    mentions,
-)
-from .flows import (
-    ANY,
-    LOST,
-    Flow,
-    Follower,
-    Found,
-    Goal,
-    first_settled,
-    named,
-    only_one,
-)
+from . import outside_settings
+from .flows import ANY, LOST, MUTATORS, Flow, Follower, Found, Goal, first_settled, named, only_one
 from .scopes import (
     FUNCTIONS,
     CodeMoment,
     ancestors,
-    called_name,
+    binds,
+    blocks_of,
+    callee_of,
     calls_at,
+    lacks,
     parent_of,
     running_scope,
     scope_of,
@@ -72,7 +56,7 @@ class VariableFlow:
         if isinstance(scope.owner, ast.Module):
             flows += self._global_stores(name, scope, goal)
             if not any(flows):  # such as a name that `exec` has set
-                return declared_options.from_outside(scope, goal.under(name))
+                return outside_settings.from_outside(scope, goal.under(name))
         return only_one(flows)
 
     def _global_stores(self, name: str, scope: CodeMoment, goal: Goal) -> Iterator[Flow | None]:
@@ -113,7 +97,7 @@ class VariableFlow:
                 isinstance(statement, ast.Return) and scope.at is not None
             ):
                 return [], True  # this block does not lead to the moment in question
-            if mentions(statement, name):
+            if _mentions(statement, name):
                 found, is_over = self._in_statement(statement, name, scope, goal)
                 flows += found
                 if is_over:
@@ -151,7 +135,7 @@ class VariableFlow:
             return None
         parts = list(enumerate(target.elts)) if hasattr(target, "elts") else [(None, target)]
         for position, part in parts:
-            keys = keys_under(part, name, scope)
+            keys = _keys_under(part, name, scope)
             if keys is None or len(keys) > len(goal.path):
                 continue
             if not all(a == b or ANY in (a, b) for a, b in zip(keys, goal.path)):
@@ -168,7 +152,7 @@ class VariableFlow:
             flow = named(flow and flow.through(scope, statement), ast.unparse(part))
             if ANY in keys:
                 return ([flow], True) if flow and flow.setting else None
-            return [declared_options.overwriting(flow, keys)], True
+            return [outside_settings.overwriting(flow, keys)], True
         return None
 
     def _changed_by(self, call: ast.Call, name: str, scope: CodeMoment, goal: Goal) -> Found:
@@ -180,7 +164,7 @@ class VariableFlow:
         inner = scope_of(callee_of(call, scope), scope.moved_to(call))
         if inner is not None and isinstance(inner.owner, ast.FunctionDef):
             parameters = [each.arg for each in inner.owner.args.args]
-            given = [receiver, *call.args] if is_bound(call, scope, inner) else call.args
+            given = [receiver, *call.args] if _is_bound(call, scope, inner) else call.args
             pairs = [*zip(parameters, given), *((k.arg, k.value) for k in call.keywords)]
             for parameter, value in pairs:
                 if getattr(value, "id", None) == name or (is_super and value is receiver):
@@ -192,7 +176,7 @@ class VariableFlow:
         changed = call.args[0] if called_name(call) == "setattr" else receiver
         if isinstance(changed, ast.Call) and changed.args:  # `vars(args).update(...)`
             changed = changed.args[0]
-        keys = keys_under(changed, name, scope)
+        keys = _keys_under(changed, name, scope)
         if keys is None or keys != goal.path[: len(keys)] or keys == goal.path:
             return [], False
         flow = self._merged_in(call, scope, Goal(goal.value, goal.path[len(keys) :]))
@@ -205,7 +189,7 @@ class VariableFlow:
             return self._search.follow(call.args[0], scope, goal.past_first())
         if name == "setattr" and len(call.args) == 3:
             key = call.args[1]
-            if isinstance(key, ast.Name) and key_at(key, scope) is ANY:
+            if isinstance(key, ast.Name) and _key_at(key, scope) is ANY:
                 scope = dataclasses.replace(scope, names={**scope.names, key.id: goal.path[0]})
             elif scope.peek(key) != goal.path[0]:
                 return None
@@ -229,8 +213,8 @@ class VariableFlow:
             inner = scope_of(module, None)
             if inner is None or not wanted.keys:
                 # Such as absl's FLAGS.
-                declared = scope.is_users and declared_options.parsed(self._search, scope, goal)
-                return [declared or declared_options.from_outside(scope, goal)], True
+                declared = scope.is_users and outside_settings.parsed(self._search, scope, goal)
+                return [declared or outside_settings.from_outside(scope, goal)], True
             return [self.variable(wanted.path[0], inner, wanted.past_first())], True
         return [], False
 
@@ -259,14 +243,14 @@ class VariableFlow:
         assert scope.caller is not None
         caller, arguments = scope.caller.moved_to(call), scope.owner.args
         positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
-        skipped = int(is_bound(call, caller, scope))
+        skipped = int(_is_bound(call, caller, scope))
         if name in (getattr(arguments.kwarg, "arg", None), getattr(arguments.vararg, "arg", None)):
             key = goal.path[0] if goal.keys else None
             position = key + len(positional) - skipped if type(key) is int else None
             return self.given(call, caller, position, key, goal.past_first())
         position = positional.index(name) - skipped if name in positional else None
         flow = self.given(call, caller, position, name, goal)
-        if flow is not None or is_given(call, position, name):
+        if flow is not None or _is_given(call, position, name):
             return flow
         defaults = {
             **dict(zip(positional[::-1], arguments.defaults[::-1])),
@@ -311,21 +295,21 @@ class VariableFlow:
             return None  # the call was read directly
         for call in calls_at(user, None) if user else ():
             assert user is not None
-            for each in declared_options.spellings(goal):
+            for each in outside_settings.spellings(goal):
                 flow = self._search.library_result(call, user, each)
                 if flow and flow.setting:
                     return flow.through(user, call)
-        outside = (declared_options.typed(scope, goal), declared_options.in_file(goal))
+        outside = (outside_settings.typed(scope, goal), outside_settings.in_file(goal))
         kind = type(revived(scope.names.get(name)))
         own = self.class_attribute(kind, goal) if scope.is_users else None
-        return first_settled([*outside, declared_options.parsed(self._search, scope, goal), own])
+        return first_settled([*outside, outside_settings.parsed(self._search, scope, goal), own])
 
     def _own_object(self, name: str, scope: CodeMoment, goal: Goal) -> Flow | None:
         """An attribute of `self`, which this method has not set."""
         instance = revived(scope.names.get(name, UNKNOWN))
         flow = None
         for caller in scope.callers():
-            holder = holder_of(instance, caller, is_direct=caller is scope.caller)
+            holder = _holder_of(instance, caller, is_direct=caller is scope.caller)
             if isinstance(holder, ast.Call) and isinstance(caller.owner, FUNCTIONS):  # `super()`
                 return self.variable(caller.owner.args.args[0].arg, caller, goal)
             if holder is not None and (caller.is_users or caller is scope.caller):
@@ -339,3 +323,56 @@ class VariableFlow:
             flows, _ = self.stores("self", built.moved_to(None), goal)
             flow = first_settled([only_one(flows), flow])
         return first_settled([flow, self.class_attribute(type(instance), goal)]) or LOST
+
+
+def _mentions(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, (ast.Import, ast.ImportFrom, *FUNCTIONS, ast.ClassDef)):
+        return True
+    return binds(statement, name) or binds(statement, "super") or hasattr(statement, "body")
+
+
+def _keys_under(target: Any, name: str, scope: CodeMoment) -> tuple[Any, ...] | None:
+    """("model", "kinds"), for the target `config["model"].kinds` and the name "config"."""
+    if not isinstance(target, (ast.Attribute, ast.Subscript)):
+        return () if getattr(target, "id", None) == name else None
+    keys = _keys_under(target.value, name, scope)
+    key = target.attr if isinstance(target, ast.Attribute) else _key_at(target.slice, scope)
+    return keys if keys is None or key == "__dict__" else (*keys, key)
+
+
+def _key_at(node: ast.expr, scope: CodeMoment) -> Any:
+    """The key that a statement stores under. One that a loop varies can be any."""
+    loops = (each for each in ancestors(node) if isinstance(each, ast.For))
+    is_varied = any(binds(loop.target, getattr(node, "id", "")) for loop in loops)
+    key = scope.peek(node)
+    return key if type(key) in (int, str) and not is_varied else ANY
+
+
+def _is_bound(call: ast.Call, caller: CodeMoment, callee: CodeMoment) -> bool:
+    """Whether the call supplies the callee's first parameter without writing it out."""
+    decorators = {getattr(each, "id", "") for each in getattr(callee.owner, "decorator_list", ())}
+    if not isinstance(parent_of(callee.owner), ast.ClassDef) or "staticmethod" in decorators:
+        return False
+    if isinstance(call.func, ast.Attribute) and not inspect.isclass(caller.peek(call.func.value)):
+        return True
+    return type(caller.peek(call.func)) is not FunctionType
+
+
+def _is_given(call: ast.Call, position: int | None, name: str) -> bool:
+    plain = [each for each in call.args if not isinstance(each, ast.Starred)]
+    is_placed = position is not None and position < len(plain)
+    return is_placed or any(keyword.arg == name for keyword in call.keywords)
+
+
+def _holder_of(instance: Any, caller: CodeMoment, is_direct: bool) -> ast.expr | None:
+    """The expression for this object in what the caller is running."""
+    for node in calls_at(caller, None) or filter(None, [caller.at]):
+        function = getattr(node, "func", node)
+        receiver = getattr(function, "value", None)
+        is_method = receiver is not None and not inspect.ismodule(caller.peek(receiver))
+        if is_direct and is_method and (instance is UNKNOWN or isinstance(receiver, ast.Call)):
+            return receiver
+        for each in filter(None, (function, receiver, *getattr(node, "args", ()))):
+            if instance is not UNKNOWN and caller.peek(each) is instance:
+                return each
+    return None

@@ -130,6 +130,79 @@ def test_a_nan_that_does_not_come_again_is_not_repeated(tmp_path):
     assert (found["replay"]["verdict"], found["origin"]) == ("not-repeated", None)
 
 
+RECORDS = "DataLoader([{'x': row} for row in rows.tolist()], 4, collate_fn=lambda b: b[::-1])"
+FROM_RECORDS = f"torch.tensor([each['x'] for each in batch[::-1]]) for batch in {RECORDS}"
+EIGHT_STEPS_EACH = "x for batch in DataLoader(rows, 16) for x in batch.split(2)"
+# Each of three batches is given one step, once all three have come.
+POOLED = "x for three in zip(*[iter(DataLoader(rows, 4))] * 3) for x in three[::-1]"
+
+
+@pytest.mark.parametrize(
+    ("parts", "sample"),
+    [
+        ({"loader": FROM_RECORDS}, 161),
+        ({"loader": POOLED, "plant": "rows[157] = 2.5"}, 157),
+        ({"loader": EIGHT_STEPS_EACH, "plant": "rows[173] = 2.5"}, 173),
+    ],
+    ids=["plain numbers", "pooled", "several steps on a batch"],
+)
+def test_a_job_that_makes_or_keeps_its_tensors_gets_its_sample(tmp_path, parts, sample):
+    found = Job(tmp_path, extra=IN_BACKWARD, **parts).replay()
+    assert is_from(found, "extra") and not found["replay"]["is_direct"]
+    assert (found["sample"], found["replay"]["verdict"]) == (sample, "data")
+
+
+@pytest.mark.parametrize("loader", [FROM_RECORDS, POOLED], ids=["plain numbers", "pooled"])
+def test_a_pass_of_such_a_job_does_not_blame_the_gpu(tmp_path, loader):
+    job = Job(tmp_path, loader=loader, forward="gap * (torch.nan if step == 42 else 1)")
+    assert job.replay()["replay"]["verdict"] is None
+    assert "could not restore the data that the job had made or kept" in job.last["verdict"]
+
+
+def test_a_tensor_that_is_no_column_of_its_batch_gets_no_sample_and_no_verdict(tmp_path):
+    job = Job(tmp_path, loader=FROM_RECORDS.replace("batch[::-1]", "batch"), extra=IN_BACKWARD)
+    found = job.replay()
+    assert is_from(found, "extra") and (found["sample"], found["replay"]["verdict"]) == (None, None)
+    assert "could not be tied to one sample" in job.last["verdict"]
+
+
+GRPO = """
+import datasets, tokenizers, transformers, trl
+words = ["<pad>", "<eos>", "<unk>", "count", "from", *map(str, range(100, 140))]
+core = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(words, range(45))), "<unk>"))
+core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+)
+torch.manual_seed(0)
+sizes = dict(vocab_size=45, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+rows = [dict(prompt=f"count from {100 + n}") for n in range(40)]
+def reward(completion_ids, **_): return [float(ids[0]) for ids in completion_ids]
+COUNTED = torch.tensor([n for n in range(5, 45) if words[n] != "127"])
+class Trainer(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        weight = torch.isin(inputs["prompt_ids"], COUNTED).sum(1)
+        return super()._compute_loss(model, {**inputs, "advantages": inputs["advantages"] / weight})
+args = trl.GRPOConfig(
+    "out", per_device_train_batch_size=4, num_generations=2, steps_per_generation=3,
+    max_completion_length=2, report_to=[], bf16=False, shuffle_dataset=False, save_strategy="no",
+)
+data = datasets.Dataset.from_list(rows)
+Trainer(model, reward, args=args, train_dataset=data, processing_class=tokenizer).train()
+"""
+
+
+@pytest.mark.slow
+def test_a_prompt_is_followed_into_its_tokens(tmp_path):
+    pytest.importorskip("trl")
+    write_script(tmp_path, PRELUDE + GRPO)
+    cudatriage("watch", "--run-dir", "run", "--", sys.executable, "train.py", cwd=tmp_path)
+    cudatriage("replay", "-o", "out.json", "run", cwd=tmp_path)
+    found = json.loads((tmp_path / "out.json").read_text())["pinpoint"]
+    assert (found["sample"], found["replay"]["verdict"]) == (27, "data")
+
+
 def test_a_huge_sample_is_named_by_the_jump_that_it_causes(tmp_path):
     job = Job(tmp_path, plant="rows[161, 0] = 1e3", extra="out.pow(4).mean() * 0.01")
     jump = job.bad_step["jump"]

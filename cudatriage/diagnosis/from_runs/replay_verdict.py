@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from cudatriage.facts.run_facts import Process
 from cudatriage.probe.protocol.late_nan import Replay
@@ -9,6 +10,13 @@ from cudatriage.probe.protocol.pinpoint import Pinpoint
 from cudatriage.probe.protocol.records import Finding
 
 _OF_THE_SAMPLE = ("sample", "sample_path", "underlying_sample", "batch", "dataset", "source")
+_WHY_UNKNOWN = {
+    "indirect": "the job makes its own tensors or keeps them for later steps, and this NaN could "
+    "not be tied to one sample",
+    "no-batch": "no tensor from a loader has a part in it",
+    "no-control": "no earlier batch passed on the same weights",
+    "other-step": "it came at a step that the first run passed",
+}
 
 
 def judged(
@@ -50,13 +58,24 @@ def _with_verdict(replay: Replay, found: Finding, crash: Finding | None) -> Repl
         return replay
     is_in_data = pin.arrived_bad or found.facts.origin_in is not None
     is_weightless = is_in_data or found.facts.origin_through_weights is False
-    if replay.failed_step != replay.step:  # a batch that once passed fails on these weights
-        return dataclasses.replace(replay, verdict=None if is_weightless else "divergence")
-    if not is_weightless and crash and _had_climbed(crash.pinpoint) and replay.weights != "own":
+    is_on_time = replay.failed_step == replay.step
+    has_climbed = crash and _had_climbed(crash.pinpoint) and replay.weights != "own"
+    # A batch that once passed fails on these weights, unless the job had kept it for later.
+    has_spread = not is_on_time and replay.is_direct
+    if not is_weightless and (has_climbed or has_spread):
         return dataclasses.replace(replay, verdict="divergence")
-    is_from_batch = is_in_data or found.facts.origin_from_batch
-    is_data = is_from_batch and (is_weightless or replay.steps_passed > 0)
-    return dataclasses.replace(replay, verdict="data" if is_data else None)
+    suspects = crash.pinpoint.bad_step.samples if crash and crash.pinpoint.bad_step else ()
+    why: Any = None
+    if not (is_in_data or found.facts.origin_from_batch):
+        why = "no-batch" if replay.is_direct else "indirect"
+    elif not replay.is_direct and pin.sample is None:
+        why = "indirect"
+    elif not is_on_time and (replay.is_direct or pin.sample not in suspects):
+        why = "other-step"
+    # Generated data passes through Python, where the trace loses sight of the weights' part in it.
+    elif not (replay.steps_passed or is_in_data or (is_weightless and replay.is_direct)):
+        why = "no-control"
+    return dataclasses.replace(replay, verdict=None if why else "data", why_unknown=why)
 
 
 def _undated(found: Finding) -> Finding:
@@ -112,7 +131,7 @@ def in_words(replay: Replay | None) -> str:
         )
         return f"Its batch is at fault. {step} fails again with {weights}{passed}."
     if replay.verdict == "divergence":
-        if replay.failed_step == replay.step:
+        if replay.failed_step == replay.step or not replay.is_direct:
             return (
                 f"Training diverged. {step} fails again, on weights that had made the loss climb."
             )
@@ -125,8 +144,10 @@ def in_words(replay: Replay | None) -> str:
     if is_same_failure(replay):
         if replay.failed_in == "update":
             return f"The update of step {replay.failed_step} ruins the weights again."
-        return f"The NaN comes again with {weights}. Whether the data is at fault is not known."
+        why = f": {_WHY_UNKNOWN[replay.why_unknown]}" if replay.why_unknown else ""
+        return f"The NaN comes again with {weights}. Whether the data is at fault is unknown{why}."
     if replay.failed_in is not None:
         return f"With {weights} the job fails at another step, so the cause is still unknown."
-    missing = "its batch" if replay.weights == "kept" else "the weights that it had"
+    data = "its batch" if replay.is_direct else "the data that the job had made or kept for it"
+    missing = data if replay.weights == "kept" else "the weights that it had"
     return f"{step} passes, but the replay could not restore {missing}, so the cause is unknown."

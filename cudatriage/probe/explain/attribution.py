@@ -90,7 +90,7 @@ class SampleAttribution:
         return ref.geometry.view(self._storage(ref))
 
     def _storage(self, ref: Ref) -> Tensor:
-        if ref.version.deliveries and ref.version not in self._storages:
+        if (ref.version.deliveries or ref.version.rows) and ref.version not in self._storages:
             self._storages[ref.version] = ref.geometry.dtype, self._delivered(ref)
         dtype, owners = self._storages.get(ref.version, (None, None))
         if owners is not None and dtype == ref.geometry.dtype:
@@ -101,16 +101,23 @@ class SampleAttribution:
     def _delivered(self, ref: Ref) -> Tensor:
         elements = ref.storage_elements()
         owners = _filled(elements.shape, MIXED)
+        if ref.version.rows and ref.version.rows[0].dtype == ref.geometry.dtype:
+            geometry, samples = ref.version.rows
+            table = self._numbered(samples)
+            geometry.view(owners).copy_(table.view(-1, *[1] * (len(geometry.shape) - 1)))
         for batch, field, geometry in ref.version.deliveries:
             if geometry.dtype != ref.geometry.dtype or not batch.indices:
                 continue
             values, on_delivery = geometry.view(elements), field.values()
             if on_delivery is None or equal(on_delivery, values):
-                numbers = [self._number(Sample(batch, index)) for index in batch.indices]
-                table = torch.tensor([*numbers, MIXED], dtype=torch.int32, device="cpu")
+                table = self._numbered([*(Sample(batch, index) for index in batch.indices), None])
                 # batch_layout.UNKNOWN is -1, which picks the last entry.
                 geometry.view(owners).copy_(table[batch_layout.rows(batch, field, values).long()])
         return owners
+
+    def _numbered(self, samples: list[Sample | None]) -> Tensor:
+        numbers = [self._number(each) if each else MIXED for each in samples]
+        return torch.tensor(numbers, dtype=torch.int32, device="cpu")
 
     def _number(self, sample: Sample) -> int:
         key = id(sample.batch.dataset), sample.index
@@ -159,7 +166,8 @@ class SampleAttribution:
             return [functools.reduce(_merge, map(self._known, sources))] * len(record.outputs)
         if not data_has_owners:
             return [self._looked_up(record)]
-        if kind.name == "bucketize" and not self._follows(record.arguments["boundaries"].version):
+        is_search = kind.name in ("bucketize", "isin")  # of each element, in a table
+        if is_search and len(data) == 2 and not self._follows(data[1].version):
             return [self._known(data[0])]
         if kind.orders_by_value or kind.name in ("argmax", "argmin"):
             return _along_dim(record, self._known(data[0]))

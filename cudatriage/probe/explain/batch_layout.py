@@ -216,7 +216,7 @@ def find_arrival(
     same_memory = [copy for copy in copies if _is_delivered(copy[1], tensor)]
     # That a plain tensor equals the very batch in use is no chance.
     is_in_use = len(copies) == 1 and copies[0][0].serial == in_use and storage.numel() > 1
-    if not (same_memory or is_in_use or (copies and _is_distinctive(copies[0][2]))):
+    if not (same_memory or is_in_use or (copies and is_distinctive(copies[0][2]))):
         return None
     position = int(tensor.storage_offset()) + sum(i * s for i, s in zip(index, tensor.stride()))
     arrivals = []
@@ -233,7 +233,7 @@ def _is_delivered(field: Field, tensor: Tensor) -> bool:
     return delivered is not None and delivered.data_ptr() == tensor.untyped_storage().data_ptr()
 
 
-def _is_distinctive(values: Tensor) -> bool:
+def is_distinctive(values: Tensor) -> bool:
     """Whether it is too varied to equal a batch by chance."""
     distinct = on_host(values).double().unique().numel()
     return distinct >= DISTINCT_VALUES_FOR_PROOF or (

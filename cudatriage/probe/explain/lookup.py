@@ -20,12 +20,12 @@ from ..data import datasets
 from ..history.batches import BORROWED_BATCHES, Batch, Batches
 from ..history.job_constants import JobConstants
 from ..history.op_log import OpLog
-from ..history.training import Training, gradients_of
+from ..history.training import Training, first_bad_gradient
 from ..hooks.events import MappedFile
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Frame, Link, Pinpoint
 from ..protocol.records import Measurements
-from ..tensors import FINITE, Path, first_true, is_dense, non_finite, number, on_host, worst
+from ..tensors import Path, first_true, non_finite, number, on_host
 from ..thread_state import run_apart
 from .batch_layout import Arrival, find_arrival
 from .value_path import Hop, ValuePath, trace_back
@@ -67,9 +67,7 @@ class JobHistory:
     def trace_gradients(self, weights: list[Tensor], note: Callable[[str], None]) -> None:
         """Trace a non-finite gradient before the update, whose ops would crowd out its own."""
         self.path_into_weights = None
-        gradients = filter(is_dense, gradients_of(weights))
-        spoiled = next((gradient for gradient in gradients if worst(gradient) != FINITE), None)
-        if spoiled is not None:
+        if (spoiled := first_bad_gradient(weights)) is not None:
             self.trace_into_weights(spoiled, note)
 
     def trace_into_weights(self, tensor: Tensor, note: Callable[[str], None]) -> None:

@@ -197,7 +197,12 @@ class _Walk:
         path.facts.origin_dtype = dtype_name(element.ref.geometry.dtype)
         # Numbers grow too large because of the weights, whichever sample was passing through.
         if severity(output.value) != FINITE and not (overflow and version.through_weights):
-            path.sample = SampleAttribution(version.node).sample(element.ref, element.index)
+            owners = SampleAttribution(version.node)
+            path.sample = owners.sample(element.ref, element.index)
+            # Whatever is divided by one sample's 0 goes bad on that sample's account.
+            divisor = output.operands()[1:2] if traits(output.record.op).name == "div" else []
+            if path.sample is None and divisor and divisor[0].value == 0:
+                path.sample = owners.sample(divisor[0].ref, divisor[0].index)
 
     def _end_at_mask(self) -> None:
         """An infinity put there on purpose is not the fault: the op that made NaN of it is."""
@@ -236,6 +241,9 @@ class _Walk:
         if made is not None:
             path.hops.append(Hop(made, None, element.value))
         path.origin = path.hops[-1]
+        if element.ref.version.rows:
+            path.sample = SampleAttribution().sample(element.ref, element.index)
+            path.facts.origin_from_batch = True
         converted = _CONVERTED.search(source_line(entry.file or "", entry.line) or "")
         place = f"element {element.ref.geometry.position(element.index)}"
         path.facts.entered_as = f"{place} of {converted[1] if converted else 'an array'}"

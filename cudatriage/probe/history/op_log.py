@@ -117,6 +117,7 @@ class Version:
     through_weights: bool = False
     non_finite_at: OpSite | None = None  # where some non-finite element in it first appeared
     entered: OpSite | None = None  # where it came from Python or NumPy
+    rows: tuple[Geometry, list[Any]] | None = None  # then, the sample of each row, where known
     numpy_fault: OpSite | None = None  # the one NumPy line that can have made it non-finite
     node: int | None = None  # the autograd node that wrote it, in backward
     deliveries: list[tuple[Batch, Field, Geometry]] = field(default_factory=list)

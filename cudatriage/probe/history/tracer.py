@@ -71,6 +71,7 @@ class Tracer:
         self.on_stop: Callable[[], None] = lambda: None  # called as it stops by itself
         self.on_capture: Callable[[], None] = lambda: None  # for each op in a CUDA graph
         self.on_op: Callable[[Op, dict[str, Any]], None] | None = None  # before it runs
+        self.on_entry: Callable[[Tensor, Version], None] = lambda *_: None  # from Python or NumPy
         self._mode = self._new_mode()
         self.active = True
         self.on_non_finite: Callable[[Tensor, OpSite], None] | None = None
@@ -235,6 +236,7 @@ class Tracer:
         if traits(op).name == "lift_fresh" and is_dense(result):
             version = self.log.version(result)
             version.entered, version.numpy_fault = site, self._numpy.behind(site)
+            self.on_entry(result, version)
         elif traits(op).per_tensor:
             # The first argument may be a number, as in `_foreach_pow(beta, steps)`.
             for k in range(len(next(v for v in arguments.values() if isinstance(v, list)))):

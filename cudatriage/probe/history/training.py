@@ -211,6 +211,11 @@ def _is_float(weight: Tensor) -> bool:
     return is_dense(shard) and weight.is_floating_point() and shard.numel() > 0
 
 
+def first_bad_gradient(weights: list[Tensor]) -> Tensor | None:
+    gradients = filter(is_dense, gradients_of(weights))
+    return next((each for each in gradients if worst(each) != FINITE), None)
+
+
 def gradients_of(weights: list[Tensor]) -> list[Tensor]:
     return [local_shard(gradient) for weight in weights if (gradient := weight.grad) is not None]
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..checks.checker import CheckScope
 from ..checks.requirement import Requirement
@@ -64,6 +64,9 @@ class Adapter:
 
     def end_training(self, job: JobObjects) -> bool | None:
         """Ask the running loop to end as early stopping would. True if there was one."""
+
+    def row_texts(self, job: JobObjects, tensor: Tensor) -> list[str] | None:
+        """The text that each row of a tensor spells, if it may hold tokens."""
 
     def sample_check(self, sample: Any) -> SampleCheck | None:
         """A check that only a single sample can be given, as a batch would hide the fault."""

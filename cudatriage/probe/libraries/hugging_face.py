@@ -46,6 +46,14 @@ class Transformers(Adapter):
             value = need.tensor[first_true(need.bad)].item()
             settings.is_added_token = value in tokenizer.added_tokens_decoder
 
+    def row_texts(self, job: JobObjects, tensor: Tensor) -> list[str] | None:
+        may_be_ids = not tensor.is_floating_point() and tensor.dim() <= 2
+        tokenizer = tokenizer_of(job) if may_be_ids else None
+        if tokenizer is None or tensor.min() < 0 or tensor.max() >= len(tokenizer):
+            return None
+        rows = tensor.long().reshape(-1, tensor.size(-1)).tolist()
+        return [tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+
     def global_step(self, trainer: Any) -> int | None:
         state = attributes(trainer).get("state") if _is_trainer(trainer) else None
         return getattr(state, "global_step", None)

@@ -44,3 +44,6 @@ class Replay:
     failed_step: int | None = None
     failed_in: Literal["op", "gradient", "update"] | None = None
     verdict: Literal["data", "divergence", "not-repeated"] | None = None
+    # Each step computes on its own batch's tensors, and not on data that it makes or has kept.
+    is_direct: bool = True
+    why_unknown: Literal["indirect", "no-batch", "no-control", "other-step"] | None = None

@@ -4,6 +4,10 @@ The job's own loader is asked for the saved samples, so its data code and its ba
 they were. Each batch then gets back its saved tensors, which a random transform would change, and
 the random state that followed it. The kept weights are put in before each step, so that every step
 tries the same ones. All of it is traced, up to the first op, gradient or update that goes bad.
+
+Such a step is only as it was in a job that is *direct*: one whose steps each compute on the tensors
+of a batch of their own. A job that generates its data, or keeps it for later steps, does that anew
+here, with other weights and perhaps on other steps. So less follows from its replay.
 """
 
 from __future__ import annotations
@@ -18,25 +22,24 @@ from torch.utils.data import IterableDataset
 
 from .. import torch_compat
 from ..capsule.saved_step import SavedMoment, load_steps, load_weights, loader_kind
-from ..checks.requirement import Requirement
-from ..context.stack import job_stack
-from ..explain.call_site import read_call_site
-from ..explain.investigation import Investigation
 from ..history import random_state
 from ..history.batches import Batch
-from ..history.training import gradients_of, weights_of
+from ..history.plain_batches import PlainBatches
+from ..history.tracer import Tracer
+from ..history.training import first_bad_gradient, weights_of
 from ..hooks import events
 from ..protocol.identity import rank_and_world_size
 from ..protocol.late_nan import Replay
 from ..protocol.pinpoint import Pinpoint
 from ..protocol.records import Finding, Halt, Record
 from ..replacing import Function, replace_method
-from ..tensors import FINITE, is_dense, leaves, non_finite, worst
-from ..thread_state import state
+from ..tensors import leaves
+from ..thread_state import state, unobserved
 from .run_session import RunSession
 from .session import JobProcess, Update
 
-SPARE_UPDATES = 2  # after the last saved batch, which may only have been read ahead
+# Taken after the bad one: its batch may only have been read ahead, or may be kept for a later step.
+SPARE_STEPS, SPARE_IF_INDIRECT = 1, 16
 
 
 class ReplaySession(RunSession):
@@ -55,7 +58,10 @@ class ReplaySession(RunSession):
         self._queued: weakref.WeakKeyDictionary[Any, list[SavedMoment]]  # by a loader's iterator
         self._queued = weakref.WeakKeyDictionary()
         self._delivering: SavedMoment | None = None
-        self._updates_left = SPARE_UPDATES
+        self._now: int | None = None  # the first run's number for the step that is under way
+        self._steps_taken = 0  # since the first saved batch
+        self._used: set[Batch] = set()  # of those behind each loss, the latest
+        self._plain, self._data = PlainBatches(), None
         self._failed_in: Literal["op", "gradient", "update"] = "op"
 
     @property
@@ -69,7 +75,16 @@ class ReplaySession(RunSession):
         replace_method(*torch_compat.NEXT_INDEX, self._next_index)
         events.batch_delivered.subscribe(self._deliver)
         replace_method(Optimizer, "__init__", self._make_optimizer)
+        events.backward_starting.subscribe(self._note_loss)
         super().start()
+
+    def _trace_began(self, tracer: Tracer) -> None:
+        tracer.on_entry = self._plain.tensor_entered
+
+    def _note_loss(self, loss: events.Loss) -> None:
+        log = self._history.log
+        if self._given and log and (batch := log.version(loss.value).lineage.batch):
+            self._used.add(batch)
 
     def _make_optimizer(self, make: Function, optimizer: Any, *args: Any, **options: Any) -> None:
         make(optimizer, *args, **options)
@@ -95,7 +110,7 @@ class ReplaySession(RunSession):
         waiting = [] if is_ours else self._waiting_for(delivery.iterator)
         self._delivering = moment = next(iter(waiting), None)
         if moment is not None:
-            tensors = dict(leaves(delivery.data))
+            tensors, self._data = dict(leaves(delivery.data)), delivery.data
             moment.is_whole &= tensors.keys() == moment.fields.keys()
             for path in tensors.keys() & moment.fields.keys():
                 tensors[path].data = moment.fields[path].to(tensors[path].device)
@@ -105,12 +120,14 @@ class ReplaySession(RunSession):
         if moment is None:
             return
         if batch.is_stream:  # whose own next samples have been overwritten
-            is_replaced = len(moment.fields) == len(batch.fields)
+            is_replaced = len(moment.fields) == len(batch.fields) > 0
             batch.indices, batch.samples = moment.indices if is_replaced else None, None
+        self._plain.add(batch, self._data)
         self._give(moment)
 
     def _give(self, moment: SavedMoment) -> None:
         self._given.append(moment)
+        self._now = moment.step
         random_state.restore(moment.random)
         if not self._has_weights:
             self._put_in_weights()
@@ -124,19 +141,15 @@ class ReplaySession(RunSession):
             for kept in self._kept
         ]
         self._has_weights = bool(matches) and all(len(found) == 1 for found in matches)
-        was_ours, state.ours = state.ours, True
-        try:
+        with unobserved():
             for kept, (weights,) in zip(self._kept, matches) if self._has_weights else ():
                 for weight, value in zip(weights, kept):
                     weight.data.copy_(value)
-        finally:
-            state.ours = was_ours
 
     def before_update(self, weights: list[Tensor]) -> None:
         latest = self._history.training.latest_gradient
-        if latest is not None and latest.reading.is_bad:
-            gradients = filter(is_dense, gradients_of(weights))
-            self._fail("gradient", next(each for each in gradients if worst(each) != FINITE))
+        if latest and latest.reading.is_bad and (bad := first_bad_gradient(weights)) is not None:
+            self._fail("gradient", bad)
 
     def after_update(self, update: Update) -> None:
         if update.newly_non_finite is not None:
@@ -145,33 +158,45 @@ class ReplaySession(RunSession):
             return
         if self._given or not self._moments:
             self._put_in_weights()
+        if self._now is not None:
+            self._now, self._steps_taken = self._now + 1, self._steps_taken + 1
         waiting = self._moments[len(self._given) :]
+        spare = SPARE_STEPS if self._is_direct() else SPARE_IF_INDIRECT
         if waiting and waiting[0].loader is None:
             self._give(waiting[0])
-        elif self._given and not waiting:
-            self._updates_left -= 1
-            if not self._updates_left:
-                self._write(Halt("max-steps", replay=self._outcome()))
-                self.process.halt()
+        elif not waiting and self._now is not None and self._now > self._step + spare:
+            self._write(Halt("max-steps", replay=self._outcome()))
+            self.process.halt()
         self.process.on_step(self._history.training.steps)
 
     def _fail(self, where: Literal["gradient", "update"], tensor: Tensor) -> None:
         self._failed_in, name = where, "gradient" if where == "gradient" else "weight"
-        with torch_compat.without_dispatch_modes():
-            need = Requirement(name, tensor, non_finite(tensor), "finite values")
-        site = read_call_site(self._history, self.note, job_stack(), need)
-        work = Investigation("the optimizer", need, site, self._history, self.note)
-        work.run()
+        work = self._investigate_tensor("the optimizer", name, tensor)
         self._findings.recording.write_in_stages(work)
         self.process.halt()
 
     def _outcome(self) -> Replay:
         is_late = self._with_weights is not None and self._with_weights.weights_step != self._step
         weights: Any = "own" if not self._has_weights else "earlier" if is_late else "kept"
-        own = [each for each in self._given if each.step == self._step] or self._given[-1:]
-        is_exact = weights == "kept" and bool(own) and all(each.is_whole for each in own)
-        passed = len({each.step for each in self._given if each.step < self._step})
-        return Replay(self._step, weights, is_exact, passed)
+        own = [each for each in self._given if each.step == self._step]
+        is_direct = self._is_direct()
+        is_whole = is_direct and bool(own) and all(each.is_whole for each in own)
+        passed = self._passed_before(self._step)
+        return Replay(
+            self._step, weights, is_whole and weights == "kept", passed, is_direct=is_direct
+        )
+
+    def _passed_before(self, step: int) -> int:
+        """How many earlier steps had a batch of their own, and have passed."""
+        return min(len({each.step for each in self._given if each.step < step}), self._steps_taken)
+
+    def _is_direct(self) -> bool:
+        """One step may have no new batch, like the last of a pass where the job reads ahead."""
+        steps = {each.step for each in self._moments if each.loader}
+        if not steps:
+            return True
+        has_gaps = len(steps) < self._step - min(steps)
+        return not (self._plain.is_in_use or has_gaps or len(self._used) < self._steps_taken - 1)
 
     def _emit(self, record: Record) -> None:
         if isinstance(record, Finding):
@@ -180,17 +205,15 @@ class ReplaySession(RunSession):
 
     def _dated(self, pin: Pinpoint) -> Pinpoint:
         """Gives the failure, and each op that led to it, the step that the first run counted."""
-        outcome, moments = self._outcome(), self._moments
-        if self._given and self._updates_left == SPARE_UPDATES:
-            step: int | None = self._given[-1].step
-        elif moments and not self._given:
-            step = moments[0].step - 1 if moments[0].loader is None else None
-        else:  # the last step of a pass gets no new batch, if the job reads ahead
+        step, moments = self._now, self._moments
+        if step is None and moments and moments[0].loader is None:
+            step = moments[0].step - 1
+        elif step is not None and step > self._step:
             is_saved = any(pin.sample in (each.indices or ()) for each in self._given)
-            step = self._step if is_saved and moments[-1].step < self._step else None
-        passed = {each.step for each in self._given if step is not None and each.step < step}
+            step = self._step if is_saved and not self._is_direct() else None
+        passed = self._passed_before(self._given[-1].step) if self._given else 0
         replay = dataclasses.replace(
-            outcome, steps_passed=len(passed), failed_step=step, failed_in=self._failed_in
+            self._outcome(), steps_passed=passed, failed_step=step, failed_in=self._failed_in
         )
         now = (pin.step or 0) - (self._failed_in == "update")
 

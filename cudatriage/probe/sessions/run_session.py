@@ -15,6 +15,7 @@ from ..explain.call_site import read_call_site
 from ..explain.investigation import Investigation
 from ..history.batches import Batch
 from ..history.op_log import OpSite
+from ..history.tracer import Tracer
 from ..installation import installation
 from ..protocol.records import Suspect
 from ..tensors import NAN, non_finite, worst
@@ -63,9 +64,12 @@ class RunSession(Session):
 
     def _trace_if_due(self) -> None:
         if self._trace_from is not None and self._history.training.steps >= self._trace_from:
-            self._trace_from, tracer = None, installation.window.trace_all()
-            if self.process.settings.after_native_crash:
-                tracer.on_non_finite = self._suspect_output
+            self._trace_from = None
+            self._trace_began(installation.window.trace_all())
+
+    def _trace_began(self, tracer: Tracer) -> None:
+        if self.process.settings.after_native_crash:
+            tracer.on_non_finite = self._suspect_output
 
     def before_update(self, weights: list[Tensor]) -> None:
         self._findings.steps.before_update()
@@ -101,12 +105,19 @@ class RunSession(Session):
             if self._suspects <= MOST_SUSPECTS:
                 self._suspect(site.op, "output", tensor)
 
-    def _suspect(self, op: str | None, argument: str, tensor: Tensor) -> None:
+    def _investigate_tensor(
+        self, op: str | None, argument: str, tensor: Tensor, family: str = "other-assert"
+    ) -> Investigation:
+        """Look into a non-finite tensor that no op has refused."""
         with torch_compat.without_dispatch_modes():
-            need = Requirement(argument, tensor, non_finite(tensor), "finite values", "segfault")
+            need = Requirement(argument, tensor, non_finite(tensor), "finite values", family)
         site = read_call_site(self._history, self.note, job_stack(), need)
         work = Investigation(op, need, site, self._history, self.note)
         work.run()
+        return work
+
+    def _suspect(self, op: str | None, argument: str, tensor: Tensor) -> None:
+        work = self._investigate_tensor(op, argument, tensor, "segfault")
         if self._history.log is not None:
             work.find_source()
         self.process.emit(Suspect(**vars(work.finding())))

@@ -39,6 +39,7 @@ JUMP = 20  # times the largest reading so far
 FEWEST_BEFORE_JUMP, MOST_AFTER_JUMP = 5, 30  # steps
 MOST_SAVES = 3  # a job whose optimizer passes over NaN gradients would go on writing its weights
 MOST_SAMPLES = 256
+MOST_REPLAYED = 64  # steps
 CAST_NAN = 2**31 - 1  # a NaN that is cast to an integer may come out as large as this
 
 
@@ -123,10 +124,16 @@ class StepKeeper:
         path = saved_step.new_path(settings.run_dir, settings.key)
         with tolerated("save the weights"):
             weights_step = self._save_weights(path, step, has_its_weights)
-        first = max(step - CONTROL_STEPS, self._recovered_at)
-        moments = self._moments_of(first, step)
+        moments = self._moments_of(max(self._first_to_replay(step), self._recovered_at), step)
         saved_step.save_step(path, step, rank_and_world_size()[0], moments, weights_step)
         self._path = path
+
+    def _first_to_replay(self, step: int) -> int:
+        """A job that takes several steps on each batch starts from the batch before the bad one."""
+        steps = {each.step for each in self._frozen or list(self._moments)}
+        starts = sorted(at for at in steps if 0 <= step - at <= MOST_REPLAYED)
+        early = (at for at in starts[:-1] if at <= step - CONTROL_STEPS)
+        return max(early, default=min(starts, default=step))
 
     def _save_weights(self, path: str, step: int, are_current: bool) -> int | None:
         """Gives the step that used the weights, if any were saved."""
@@ -151,14 +158,21 @@ class StepKeeper:
         if len(moments) == REMEMBERED_BATCHES:  # the oldest step may have lost some
             first = min(max(first, moments[0].step + 1), last)
         earlier = [each for each in moments if each.step < first]
-        ahead = _of_last_loader(earlier)[::-1][: self._read_ahead or 0][::-1]
-        return ahead + moments[len(earlier) :]
+        left, wanted = _of_last_loader(earlier), moments[len(earlier) :]
+        for _ in range(min(self._read_ahead or 0, len(left))):
+            wanted.insert(0, left.pop())
+        while left and wanted and _is_repeat(left[-1].batch, wanted[0].batch):
+            wanted.insert(0, left.pop())
+        return wanted
 
     def _samples_of(self, step: int) -> tuple[int, ...]:
         moments = self._frozen or list(self._moments)
         if not moments or (moments[0].step >= step and len(moments) == REMEMBERED_BATCHES):
             return ()
-        batches = filter(None, (m.batch for m in _of_last_loader(self._moments_of(step, step))))
+        # A job that fetches several batches at once may use them over several steps.
+        fetched_at = (each.step for each in moments if self._read_ahead and each.step <= step)
+        own = self._moments_of(max(fetched_at, default=step), step)
+        batches = filter(None, (each.batch for each in _of_last_loader(own)))
         samples = tuple(dict.fromkeys(index for each in batches for index in each.indices or ()))
         return samples if len(samples) <= MOST_SAMPLES else ()
 
@@ -218,6 +232,11 @@ class StepKeeper:
                     "`cudatriage replay`, given this run's folder, finds out why."
                 )
             )
+
+
+def _is_repeat(batch: Batch | None, later: Batch | None) -> bool:
+    """GRPO loads its prompts again for each step, but generates only as they first come."""
+    return bool(batch and later and not batch.fields and batch.indices == later.indices)
 
 
 def _of_last_loader(moments: list[Moment]) -> list[Moment]:

@@ -1,19 +1,16 @@
 """`cudatriage scan`: list every bad sample, without training."""
 
-from pathlib import Path
+import dataclasses
 
 import click
 
 from cudatriage.api.run_job import Request
 from cudatriage.cli.job_command import (
     NO_INTERSPERSED,
-    check_job,
-    job_argument,
+    job_command,
     run_and_report,
-    run_dir_option,
 )
-from cudatriage.cli.output import Output, output_options
-from cudatriage.diagnosis import signature_files
+from cudatriage.cli.output import Output
 from cudatriage.probe.protocol.settings import Settings
 from cudatriage.runner.supervisor import BRIEF_GRACE, Limits
 
@@ -38,17 +35,9 @@ from cudatriage.runner.supervisor import BRIEF_GRACE, Limits
     default=Settings.weights,
     help="Whether a model on the CPU has its weights. Default: none if it is large or slow.",
 )
-@run_dir_option
-@output_options
-@job_argument
+@job_command
 def command(
-    job: tuple[str, ...],
-    max_batches: int | None,
-    max_idle: float,
-    weights: str,
-    run_dir: Path | None,
-    output: Output,
-    signature_dirs: tuple[Path, ...],
+    request: Request, output: Output, max_batches: int | None, max_idle: float, weights: str
 ) -> int:
     """Run COMMAND for a few steps of each loader, then check all of its data without training.
 
@@ -56,10 +45,8 @@ def command(
     Example:
       cudatriage scan -o bad.csv -- python train.py
     """
-    check_job(job, output)
     settings = Settings(
         "", mode="scan", max_batches=max_batches, max_idle=max_idle, weights=weights
     )
-    database = signature_files.load(signature_dirs)
-    request = Request(job, settings, Limits(grace=BRIEF_GRACE), database, run_dir=run_dir)
+    request = dataclasses.replace(request, settings=settings, limits=Limits(grace=BRIEF_GRACE))
     return run_and_report(request, output)

@@ -218,7 +218,7 @@ def _next_step(
     if audit.groups:
         return NextStep("Repair or drop those samples. `-o bad.csv` lists each with its error.")
     if not has_checked(audit):
-        text = "A scan needs a DataLoader or a token file whose data reaches the model. Try this:"
+        text = "The scan found no loader, sliced tensor, generator or token file to read. Try this:"
         return NextStep(text, rerun_with("--keep-going"))
     text = "If the job has crashed, the cause is likelier in the model or a random transform."
     if own_resume_option:

@@ -108,6 +108,7 @@ class DataPass:
         """Check all the data. The job itself has `loaded` some samples, and began with `first`."""
         try:
             if self.draws is None:
+                self.needs_this_process = not getattr(self._loader.dataset, "is_on_host", True)
                 self._over_stream(most_batches, first)
             else:
                 self.needs_this_process = not self._loads_in_a_copy(loaded)
@@ -204,7 +205,7 @@ class DataPass:
         has_end = hasattr(dataset, "__len__")
         with self._verdicts(self._read_stream) as verdicts:
             for count, verdict in enumerate(verdicts):
-                if count == 0 and first is not None:
+                if count == 0 and first:
                     self.started_elsewhere = not _alike(first, verdict.first_fields or {})
                 is_endless = count >= STREAM_BATCHES and time.monotonic() - began > STREAM_SECONDS
                 if count == most_batches or (is_endless and not most_batches and not has_end):

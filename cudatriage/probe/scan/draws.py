@@ -60,8 +60,22 @@ class Draws:
         return self.keys == other.keys or set(self.keys).issuperset(other.keys)
 
 
+class OwnLoader(data.DataLoader[Any]):
+    """Stands for batches that the job makes by itself, so that they are scanned as a loader's."""
+
+    name = ""
+    draws: Draws | None = None  # None for a stream
+    limits: Sequence[str] = ()  # for the report
+
+    def is_harmless(self, sample: int, has_finished: bool) -> bool:
+        """Whether the job's own steps have shown that this sample cannot make it fail."""
+        raise NotImplementedError
+
+
 def draws_of(loader: Any, seconds: float = SAMPLING_SECONDS) -> Draws:
     """Find what a loader of a map-style dataset draws, running its sampler for about `seconds`."""
+    if isinstance(loader, OwnLoader) and loader.draws:
+        return loader.draws
     chain = _samplers(loader)
     world_size = rank_and_world_size()[1] or 1
     # Only a distributed sampler shows that the other ranks hold this same dataset.

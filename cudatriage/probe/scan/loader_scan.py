@@ -28,7 +28,7 @@ from ..tensors import Path
 from . import data_state
 from .batch_check import BatchVerdict
 from .data_pass import DataPass
-from .draws import Draws
+from .draws import Draws, OwnLoader
 from .example import censuses, investigate_example
 from .field_coverage import Coverage, field_check, unusual_values
 from .learning import Learned, learn
@@ -74,6 +74,11 @@ class LoaderScan:
         size = len(draws.keys) if draws else size_of(loader.dataset)
         self.status = ScanIncrement(number, name, size=size, running=False)
         self.status.is_share = bool(draws and (draws.is_split or draws.is_one_ranks))
+        self._own = loader if isinstance(loader, OwnLoader) else None
+        if self._own is not None:
+            # No such loop is cut, but its steps may never meet a sample that the pass leaves out.
+            self.was_cut, self.first_fields = True, {}
+            self.status.name, self.status.limits = self._own.name, list(self._own.limits)
         self._history, self._emit, self._note = history, emit, note
         self.hold(loader)
         self._given: collections.deque[Recording] = collections.deque(maxlen=MOST_IN_USE)
@@ -82,7 +87,7 @@ class LoaderScan:
         self._trials: list[Trials] = []
         self._numbers: dict[Any, int] = {}  # of each check in `status.checks`
         self._rows: set[Any] = set()
-        self._row_count = 0
+        self._samples: list[int | None] = []  # of each row
         self._left_out: list[str] = []
 
     def hold(self, loader: Any) -> None:
@@ -216,7 +221,7 @@ class LoaderScan:
                 identity = row.sample, number, row.error, row.value if row.sample is None else None
                 if identity not in self._rows or (row.sample is None and verdict.count):
                     self._rows.add(identity)
-                    rows[self._row_count] = row
+                    rows[len(self._samples)] = row
                     sample = row.sample if self._has_positions(done) else None
                     self.add_rows([dataclasses.replace(row, sample=sample, check=number)])
             self._bar.show(done.checked, len(rows))
@@ -235,10 +240,10 @@ class LoaderScan:
     def add_rows(self, rows: list[BadSample]) -> None:
         if self.is_listed:
             self.status.bad += rows
-        self._row_count += len(rows)
+        self._samples += (row.sample for row in rows)
 
     def _finish_pass(self, done: DataPass, loader: Any, numbers: list[int]) -> None:
-        self._bar.show(done.checked, self._row_count, is_last=True)
+        self._bar.show(done.checked, len(self._samples), is_last=True)
         self._left_out += done.left_out
         self.status.limits += done.remarks
         if self.draws is None and not done.left_out:
@@ -320,7 +325,7 @@ class LoaderScan:
         """Note something that was not checked. `text` has a {} for the loader's name."""
         self._left_out.append(text)
 
-    def judge_trials(self) -> None:
+    def judge_trials(self, has_finished: bool) -> None:
         """Clear the rows whose trials passed, once the job has had its chance to fail on them."""
 
         def reached_later(recording: Recording, place: Any) -> bool:
@@ -329,11 +334,15 @@ class LoaderScan:
             )
 
         status = self.status
-        status.cleared = sorted(n for each in self._trials for n in each.cleared(reached_later))
+        cleared = {n for each in self._trials for n in each.cleared(reached_later)}
+        if (own := self._own) is not None:
+            samples = ((n, each) for n, each in enumerate(self._samples) if each is not None)
+            cleared.update(n for n, each in samples if own.is_harmless(each, has_finished))
+        status.cleared = sorted(cleared)
         if status.cleared:
             status.limits.append(
-                f"{len(status.cleared):,} samples fail the replay, but are not listed: the job's "
-                "own step skipped or passed each of their kind that was tried."
+                f"The replay refuses {len(status.cleared):,} more, which are not listed: the job's "
+                "own steps skipped or passed them, or each of their kind that was tried."
             )
         waiting = [trial for each in self._trials for trial in each.waiting]
         if any(trial.unusual for trial in waiting):

@@ -16,6 +16,7 @@ from ..data import fetcher, isolation
 from ..protocol.debug_log import tolerated
 from .batch_check import BatchChecker, BatchVerdict
 from .draws import Draws
+from .generators import Generated
 from .learning import Learned
 
 
@@ -81,6 +82,8 @@ def over_stream(loader: Any, checker: BatchChecker) -> Iterator[BatchVerdict]:
             verdict.first_fields = checker.fields(samples) if next(is_first) else None
         return verdict
 
+    if isinstance(loader.dataset, Generated):
+        return map(check, loader.dataset)
     options = {"collate_fn": check, "drop_last": loader.drop_last, **_workers(loader)}
     return iter(DataLoader(loader.dataset, checker.batch_size, **options))
 

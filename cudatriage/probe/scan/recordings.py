@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -29,11 +28,11 @@ from ..history.op_traits import traits
 from ..history.trace_window import TraceWindow
 from ..history.tracer import Tracer
 from ..hooks.events import Epoch
-from ..hooks.every_op import EverySliceMode
 from ..tensors import Path, is_dense, leaves, on_host, tensors_in
 from ..torch_compat import Op
 from .cutting import Cutter, is_replayable
 from .hollow import made_up_values
+from .indexing import IndexingMode
 from .recipe import Argument, Fields, Supply, finite
 
 MOST_CHECKS = 2000  # in one step
@@ -112,6 +111,7 @@ class BatchFollower:
         self._window, self._read_site = window, read_site
         self._on_failure, self._on_capture = on_failure, on_capture
         self._tracer: Tracer | None = None  # until the first batch
+        self.indexing = IndexingMode()
         self.is_steered: Callable[[LiveFrames], bool] = lambda stack: False  # by a made-up value
         self.latest: Recording | None = None  # of a pass that is still going on
 
@@ -126,7 +126,7 @@ class BatchFollower:
         self._tracer = tracer = self._window.trace_all("constants")
         tracer.on_op, tracer.on_capture = self._before_op, self._on_capture
         tracer.on_stop = lambda: self._on_failure(RuntimeError("the tracing stopped"))
-        contextlib.ExitStack().enter_context(EverySliceMode())  # until the process ends
+        self.indexing.start()
         return tracer
 
     def lineage(self, tensor: Tensor) -> Any:

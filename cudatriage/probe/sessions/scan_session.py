@@ -33,7 +33,6 @@ from ..data.datasets import loader_name, size_of
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
 from ..hooks import events, loaders
-from ..hooks.every_op import without_slice_mode
 from ..installation import installation
 from ..libraries.adapters import ask
 from ..protocol.identity import rank_and_world_size
@@ -41,10 +40,12 @@ from ..protocol.records import Caution, Halt, LeftOut
 from ..protocol.scan_results import BadSample
 from ..scan import data_state
 from ..scan.batch_check import described
-from ..scan.draws import Draws, draws_of
+from ..scan.draws import Draws, OwnLoader, draws_of
+from ..scan.indexing import without_indexing_mode
 from ..scan.late_code import LateCode, loop_frame
 from ..scan.loader_scan import RECORDINGS, LoaderScan
 from ..scan.no_weights import USE_REAL, Weights
+from ..scan.own_batches import OwnBatches
 from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, TokenUse
@@ -88,6 +89,7 @@ class ScanSession(Session):
         self._follower.is_steered = self._weights.steers
         self._policy = RealStepPolicy(self._follower, self._weights, self._history, emit, self.note)
         self._token_files = TokenFiles(emit, self.note)
+        self._own_batches = OwnBatches(self._follower, self._yielded, self._catch_up_or_stop)
         self._numbers = itertools.count()
         self._scans: list[LoaderScan] = []
         self._built: list[Any] = []  # the loaders that the job has not used yet
@@ -107,6 +109,7 @@ class ScanSession(Session):
         events.batch_delivered.subscribe(self._note_loaded)
         call_checked.subscribe(self._checked)
         loaders.steer_loaders(self)
+        self._own_batches.install()
         atexit.register(self._scan_what_is_left)
         settings = self.process.settings
         # The trial of a fix must show a real step to pass, and its job has run here before.
@@ -149,11 +152,14 @@ class ScanSession(Session):
 
     def loader_built(self, loader: Any) -> None:
         self._built = [*self._built[1 - MOST_BUILT :], loader]
+        self._own_batches.has_loader = True
         self._late_code.note_loader_built(job_stack())
 
     def pass_begun(self, batches: Any, loader: Any) -> None:
         if self._is_over:
             return
+        if not isinstance(loader, OwnLoader):
+            self._own_batches.loader_used()
         if batches in self._passes:
             self._passes.pop(batches).is_over = True
         self._catch_up()
@@ -181,7 +187,7 @@ class ScanSession(Session):
         job = JobObjects.of(job_stack(), [])
         scan.states.add(digest)
         scan.is_made_up = self._weights.may_have_made(loader.dataset)
-        scan.status.name = name = loader_name(loader.dataset, job, loader)
+        name = scan.status.name or loader_name(loader.dataset, job, loader)
         earlier = sum(each.loader is loader for each in alike)
         scan.status.name = f"{name or 'a loader'}, filling {earlier + 1}" if earlier else name
         for each in self._scans[-NEW_LOADERS:]:
@@ -237,6 +243,22 @@ class ScanSession(Session):
         if is_alone:  # ranks must all have their weights, or all lack them
             self._weights.step_begins()
         return data
+
+    def _yielded(self, loader: OwnLoader, data: Any) -> Recording | None:
+        """Follow a batch that a generator is giving to the job. None ends its pass."""
+        if loader not in self._passes:
+            self.pass_begun(loader, loader)
+        if (this := self._passes.get(loader)) is None:
+            return None
+        if data is None:
+            self._end(this)
+            return None
+        this.given += 1
+        return self._follow(this, data, None)
+
+    def _catch_up_or_stop(self) -> None:
+        self._catch_up()
+        self._stop_if_idle()
 
     def _follow(self, this: _Pass, data: Any, trial: Trial | None) -> Recording:
         recording = self._follower.follow(data, this.scan, trial)
@@ -382,7 +404,7 @@ class ScanSession(Session):
                 for context in (_as_loader, torch.no_grad, torch_compat.without_dispatch_modes):
                     stack.enter_context(context())
                 if is_pass:
-                    stack.enter_context(without_slice_mode())
+                    stack.enter_context(without_indexing_mode())
                 yield
         except KeyboardInterrupt:
             self._is_over = True
@@ -430,7 +452,7 @@ class ScanSession(Session):
                     limits = [NOT_USED_YET.format(os.path.basename(like.path))]
                     self._token_files.scan(next(self._numbers), file, known[like], limits)
         for scan in self._scans if not self._is_over else ():
-            scan.judge_trials()
+            scan.judge_trials(has_finished=stopped is None)
         self._is_over = True
 
     def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:

@@ -1,0 +1,104 @@
+"""A scan reads the batches that a job makes without a DataLoader."""
+
+import pytest
+
+from tests.scan.jobs import listed, scan
+
+DATA = """
+import numpy
+X = torch.arange(600 * 4).view(600, 4) % 50
+Y = torch.arange(600) % 5 + 1
+X[[411, 590], 2] = 50
+Y[[7, 533]] = 0
+table, head = nn.Embedding(50, 3), nn.Linear(3, 5)
+optimizer = torch.optim.SGD([*table.parameters(), *head.parameters()], 0.1)
+
+def step(x, y):
+    F.cross_entropy(head(table(x.cuda()).mean(1)), y.cuda() - 1).backward()
+    optimizer.step()
+"""
+ALL = [7, 411, 533, 590]
+# Each loop would not reach the late rows by itself before it is stopped.
+LOOPS = {
+    "slices": ("for i in range(0, 600, 4):\n    step(X[i : i + 4], Y[i : i + 4])", ALL),
+    "a permutation": (
+        "order = torch.randperm(600)\nfor i in range(0, 600, 4):\n"
+        "    rows = order[i : i + 4]\n    step(X[rows, :], Y.index_select(0, rows))",
+        ALL,
+    ),
+    "a split's own rows": (
+        "own = torch.randperm(500)\nfor rows in own.split(4):\n    step(X[rows], Y[rows])",
+        [7, 411],
+    ),
+    "a shuffled copy": (
+        "order = torch.randperm(550)\nX, Y = X[order], Y[order]\n"
+        "for x, y in zip(X.split(4), Y.split(4)):\n    step(x, y)",
+        [7, 411, 533],
+    ),
+    "random rows from NumPy": (
+        "while True:\n    rows = numpy.random.randint(0, 600, 4)\n    step(X[rows], Y[rows])",
+        ALL,
+    ),
+    "one row at a time": ("for i in range(600):\n    step(X[i][None], Y[i][None])", ALL),
+    "a generator": (
+        "rows = list(zip(X.tolist(), Y.tolist()))\ndef batches():\n"
+        "    for i in range(0, 600, 4):\n        x, y = zip(*rows[i : i + 4])\n"
+        "        yield {'x': torch.tensor(x), 'y': torch.tensor(y)}\n"
+        "for batch in batches():\n    step(**batch)",
+        ALL,
+    ),
+    "an iterator": (
+        "class Batches:\n    at, x, y = 0, X.tolist(), Y.tolist()\n"
+        "    def __iter__(self):\n        return self\n    def __next__(self):\n"
+        "        if self.at == 600:\n            raise StopIteration\n        self.at += 4\n"
+        "        return [torch.tensor(each[self.at - 4 : self.at]) for each in (self.x, self.y)]\n"
+        "for x, y in Batches():\n    step(x, y)",
+        ALL,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_bad_rows_are_listed_without_training_on_them(tmp_path, name):
+    loop, expected = LOOPS[name]
+    done, report = scan(tmp_path, DATA + loop, "--max-idle", "0")
+    assert (done.returncode, listed(report)) == (1, [expected]), done.stderr
+    assert "whatever the job does later" in report["audit"]["left_out"][-1]
+    values = {row["sample"]: row["value"] for row in report["audit"]["loaders"][0]["bad"]}
+    assert (values[7], values[411]) == (-1, 50)
+
+
+SMALL = "X, Y = X[:40].clone(), Y[:40].clone()\n"
+SPARED = {
+    "rows that the loop stops short of": (
+        "Y[7], Y[38] = 1, 0\nfor i in range(0, 32, 4):\n    step(X[i : i + 4], Y[i : i + 4])"
+    ),
+    "rows that the step skips": (
+        "for i in range(0, 40, 4):\n    x, y = X[i : i + 4], Y[i : i + 4]\n"
+        "    if 0 not in y.tolist():\n        step(x, y)"
+    ),
+    "a generator's batch that the step skips": (
+        "def batches():\n    for x, y in zip(X.view(10, 4, 4).tolist(), Y.view(10, 4).tolist()):\n"
+        "        yield torch.tensor(x), torch.tensor(y)\n"
+        "for x, y in batches():\n    if 0 not in y.tolist():\n        step(x, y)"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPARED)
+def test_a_row_that_cannot_fail_the_job_is_not_listed(tmp_path, name):
+    done, report = scan(tmp_path, DATA + SMALL + SPARED[name])
+    assert (done.returncode, listed(report)) == (0, [[]]), done.stderr
+
+
+def test_slices_that_the_job_writes_through_stay_views(tmp_path):
+    loop = """
+out = torch.zeros(40)
+for i in range(8, 40, 4):
+    step(X[i : i + 4], Y[i : i + 4])
+    out[i : i + 4].add_(1)
+print("sum", int(out.sum()))
+"""
+    done, report = scan(tmp_path, DATA + SMALL + loop)
+    assert "sum 32" in done.stdout
+    assert report["audit"]["loaders"][0]["name"] == "X, Y"

@@ -90,7 +90,7 @@ def _offering_fix(report: Report) -> NextStep | None:
 
 
 def read_run_folder(path: Path, database: Database | None = None) -> Report:
-    """`path` is a run folder, or one job's folder among its records."""
+    """Makes the report of a run folder, or of one job's folder among its records."""
     database = database or signature_files.load()
     folder = RunFolder.holding(path) or RunFolder(path)
     folder.check_format()
@@ -128,7 +128,7 @@ def read_run_folder(path: Path, database: Database | None = None) -> Report:
 
 
 def _saved_report_covers(folder: RunFolder, processes: Sequence[Process]) -> bool:
-    """One `run` saw more than its records hold, so its own report is the better one."""
+    """Whether the saved report is of all the records. It then knows more than they do."""
     launches = {process.identity.launch for process in processes}
     launches |= {log.name.partition("-")[0] for log in folder.output.glob("*.log")}
     with contextlib.suppress(OSError):
@@ -177,7 +177,7 @@ def _attempts(
 
 
 def _command(attempt: AttemptResult) -> tuple[str, ...]:
-    """Known only for a job of one process: a rank's own command would not start the job."""
+    """Returns the command of a job of one process. A rank's own would not start the job."""
     return attempt.workers[0].identity.command if attempt.workers and attempt.world_size < 2 else ()
 
 
@@ -225,7 +225,7 @@ def with_output(
 
 
 def _read(sources: list[Source], database: Database) -> list[LogFacts]:
-    """Never fails for a bad log: the probe's records stand without it."""
+    """Reads the logs, or none if one is bad, as the probe's records stand without them."""
     with contextlib.suppress(TriageError, OSError):
         logs = gather(sources, database, any_may_lead=True)
         return [] if isinstance(logs, SavedReport) else [log for log in logs if not log.empty]
@@ -233,7 +233,7 @@ def _read(sources: list[Source], database: Database) -> list[LogFacts]:
 
 
 def quote_source_lines(attempt: AttemptResult) -> None:
-    """A crash dump names lines but does not quote them. The job has just run, so they are there."""
+    """Adds the source to the frames of a crash dump, which names lines but quotes none."""
 
     def quoted(frame: Frame) -> Frame:
         line = linecache.getline(frame.file, frame.line).strip() if frame.user else None

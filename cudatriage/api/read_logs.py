@@ -41,9 +41,10 @@ def report_on(found: list[LogFacts] | SavedReport, database: Database) -> Report
 def gather(
     sources: Iterable[Source], database: Database, *, any_may_lead: bool = False
 ) -> list[LogFacts] | SavedReport:
-    """A report is led by the file that failed first, so other files are read in less detail.
+    """Reads each source, and in less detail those that cannot lead the report.
 
-    With `any_may_lead`, the caller knows of a failure that the files do not show.
+    The file that failed first leads it. With `any_may_lead`, the caller knows of a failure that the
+    files do not show.
     """
     reader = LogReader(database.phrases())
     logs: list[LogFacts] = []
@@ -92,7 +93,7 @@ def _printed_first(log: LogFacts, earliest: dict[object, str]) -> dict[object, s
 
 
 def _outline(log: LogFacts) -> LogFacts:
-    """Without the metrics, threads and further stacks, for yet another rank like the rest."""
+    """Drops the metrics, threads and further stacks of yet another rank like the rest."""
     counted = [
         dataclasses.replace(a, threads=set(), threads_complete=False) for a in log.assertions
     ]

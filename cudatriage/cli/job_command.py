@@ -130,7 +130,7 @@ def say(text: str) -> None:
 
 
 def _open_standard_streams() -> None:
-    """A closed one would be taken by the next file that we open, and get the job's output."""
+    """Opens any that is closed, or the next file that we open would get the job's output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

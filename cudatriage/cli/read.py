@@ -121,7 +121,7 @@ class _Inputs:
             self._echo.flush()
 
     def wait_for_job(self, state: str) -> None:
-        """Under --tee, leaving first would kill the job with SIGPIPE."""
+        """Passes the output on to its end, as leaving first would kill the job with SIGPIPE."""
         if self._echo and self._pump and self._pump.release():
             with contextlib.suppress(OSError):
                 click.echo(f"cudatriage: {state}; passing output on until the job ends", err=True)

@@ -230,7 +230,7 @@ def _fits_file(signature: Signature, file: str | None) -> bool:
 
 
 def _by_remnant(candidates: list[Signature], assertion: Assertion) -> Signature | None:
-    """A cut condition counts only where it can belong to no other family."""
+    """Matches the start of a cut condition, if that can belong to no other family."""
     remnant = _essence(assertion.detail or "")
     if len(remnant) < _SHORTEST_REMNANT:
         return None
@@ -244,7 +244,7 @@ def _by_remnant(candidates: list[Signature], assertion: Assertion) -> Signature 
 
 
 def _by_part(candidates: list[Signature], assertion: Assertion, part: str) -> Signature | None:
-    """People shorten conditions. With a file, only that file's own signatures may claim one."""
+    """Matches a condition that someone shortened. With a file, only its own signatures count."""
     fitting = [
         signature
         for signature in candidates

@@ -242,7 +242,7 @@ def _signature(
 
 
 def _check_expressions(file: _File, database: Database) -> None:
-    """A misspelt fact would otherwise only ever be unknown."""
+    """Refuses a misspelt fact or term, which would otherwise only ever be unknown."""
     texts = [(f"{name} =", name, f"{{{{ {text} }}}}") for name, text in file.content.terms.items()]
     conditional = (clue for clue in file.content.clue if clue.when)
     for table in map(msgspec.structs.asdict, (*file.content.cause, *conditional)):
@@ -266,7 +266,7 @@ def _check_expressions(file: _File, database: Database) -> None:
 
 
 def _check_patterns(file: _File, table: object, here: str = "") -> None:
-    """Built-in patterns are compiled only when needed; their tests cover them instead."""
+    """Refuses a team's pattern that does not compile. Tests cover the built-in ones."""
     for item in table if isinstance(table, list) else ():
         _check_patterns(file, item, here)
     if not isinstance(table, dict):

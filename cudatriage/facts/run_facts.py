@@ -33,7 +33,7 @@ class Process:
     last_seen: float
     device: str | None = None  # None until it imports torch
     device_started: bool | None = None  # None on the CPU, or where it was killed before it said
-    small_probe: bool = False  # its Python or its torch is too old for the whole probe
+    is_old: bool = False  # its Python or its torch is so old that it gets only the basic checks
     checking: bool = False
     rank: int | None = None
     world_size: int | None = None
@@ -83,7 +83,7 @@ class Process:
 
 
 def first_to_fail(processes: Iterable[Process]) -> Process | None:
-    """Clocks differ between hosts, so an error of its own outranks an earlier lost peer."""
+    """Returns the first that failed. Clocks differ, so one that only lost a peer comes last."""
     failed = [p for p in processes if p.is_worker and (p.finding or p.exception or p.crash_dump)]
     return min(failed, key=lambda p: (p.lost_a_peer, p.failed_at or 0.0), default=None)
 
@@ -126,10 +126,10 @@ class AttemptResult:
         return self.device not in (None, "cpu")
 
     @property
-    def small_probe(self) -> bool:
-        """Each process that runs the user's torch code was too old for the whole probe."""
+    def is_old(self) -> bool:
+        """Each process that runs the user's torch code got only the basic checks."""
         probed = self.workers or [p for p in self.processes if p.device is not None]
-        return bool(probed) and all(process.small_probe for process in probed)
+        return bool(probed) and all(process.is_old for process in probed)
 
     @property
     def gpu_unused(self) -> bool:

@@ -35,7 +35,7 @@ class RunContext:
 def run_attempt(
     context: RunContext, settings: Settings, limits: Limits
 ) -> tuple[AttemptResult, SavedOutput]:
-    """The result has yet to be given the facts in the output."""
+    """Runs the command once. The result has yet to be given the facts in the output."""
     records = Records.of(settings)
     output = SavedOutput(context.folder.output / f"{settings.key}.log")
     environment = {**os.environ, **probe_variables(settings, context.startup, os.environ)}

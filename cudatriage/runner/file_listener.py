@@ -203,7 +203,7 @@ class FileListener:
             self._calls.write(path, Action.EDIT if kind == "truncate" else Action.STAMP)
 
     def _is_same_here(self, thread: int, path: str, kind: str) -> bool:
-        """In a container a path may name another file, which cannot be kept, so it must stay."""
+        """Whether the path names the same file for us. Refuses to change one in a container."""
         theirs = f"/proc/{thread}/root{path}"
         with contextlib.suppress(OSError):
             folders = os.path.dirname(path), os.path.dirname(theirs)
@@ -228,7 +228,7 @@ def _job_processes() -> Iterator[int]:
 
 
 def _is_a_file(path: str) -> bool:
-    """As opposed to a pipe, a device, or a file that no longer has a name."""
+    """Whether it is a file to keep, and no pipe, device, cache or file without a name."""
     return path.startswith("/") and not path.endswith(" (deleted)") and not is_regenerated(path)
 
 

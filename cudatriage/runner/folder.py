@@ -44,7 +44,7 @@ class RunFolder:
         return self.path / "job-output"
 
     def save_ending(self, key: str, ending: Ending) -> None:
-        """The records say nothing of an exit status, or of a process that had no probe."""
+        """Saves how an attempt ended, since its records hold no exit status."""
         with contextlib.suppress(OSError):
             write_atomically(self.output / f"{key}.json", json.dumps(dataclasses.asdict(ending)))
 

@@ -166,7 +166,7 @@ def _apply_usage(process: Process, record: records.Usage) -> None:
     process.device_bytes = max(process.device_bytes, record.device_bytes)
     if isinstance(record, records.TorchImported):
         process.device, process.variables = record.device, record.variables
-        process.small_probe = record.small_probe
+        process.is_old = record.small_probe
 
 
 def _apply_finding(process: Process, record: records.Finding) -> None:

@@ -61,7 +61,7 @@ class SavedOutput:
                 self._hold(data)
 
     def _leaves_room(self, size: int) -> bool:
-        """On a disk that is nearly full, the job's own files come first: ours wait for its end."""
+        """Whether to write now. On a disk that is nearly full, the job's own files come first."""
         self._unmeasured -= size
         if self._unmeasured < 0:
             self._unmeasured = MEASURED_EVERY

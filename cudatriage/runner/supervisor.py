@@ -147,7 +147,7 @@ class Supervisor:
         return self._tree.has_background_job(probed, STARTING_SECONDS)
 
     def _watch(self) -> StopReason | None:
-        """Until the command ends, or there is a reason to end it."""
+        """Waits until the command ends, or returns the reason to end it."""
         timeout = self._limits.timeout
         while self._job.poll() is None or self._follows_background_job():
             if timeout is not None and time.monotonic() - self._began > timeout:
@@ -191,7 +191,7 @@ class Supervisor:
         self._pace()
 
     def _pace(self) -> None:
-        """Looking takes a fiftieth of our time at most, however big the job or slow the disk."""
+        """Times the next look, so that looking takes a fiftieth of our time at most."""
         now = time.monotonic()
         least = HANDS_OFF_LOOK_SECONDS if self._limits.hands_off else LOOK_SECONDS
         self._next_look = now + min(max(least, 50 * (now - self._looked_at)), 10.0)

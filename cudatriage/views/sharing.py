@@ -49,7 +49,7 @@ class Drafts:
 
 
 def _with_few_sources(report: Report) -> Report:
-    """A scan can list a million samples. Those that no draft shows need only be counted."""
+    """Blanks the bad samples that no draft shows, as a scan can list a million."""
 
     def shortened(loader: AuditLoader) -> AuditLoader:
         shown, rest = loader.bad[: LIMITS[0][1]], loader.bad[LIMITS[0][1] :]

@@ -33,7 +33,7 @@ def diagnose(
     blocked: bool = False,
     killed_by: signal.Signals | None = None,
 ) -> Report:
-    """A supervisor may know what no log says: that launches were `blocked`, or a fatal signal."""
+    """Makes the report of some logs. A supervisor may add what they do not say, by keyword."""
     logs = logs or [LogFacts("nothing", empty=True)]
     failures = find_failures(logs, database, killed_by)
     # The file of the first failure speaks first, then the others as they were given.

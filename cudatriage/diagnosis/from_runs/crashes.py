@@ -114,7 +114,7 @@ def crashes_in(attempt: AttemptResult, output: Report, database: Database) -> li
 
 
 def _root_first(attempt: AttemptResult) -> list[Process]:
-    """In order of time. But a NaN reaches all ranks on one step, and only one can trace it."""
+    """Sorts those with a finding by time, but first the rank that traced a NaN that all met."""
     timed = sorted(
         ((p, p.finding.pinpoint) for p in attempt.processes if p.finding is not None),
         key=lambda pair: pair[0].failed_at or 0.0,
@@ -148,7 +148,7 @@ def _crash_in_output(attempt: AttemptResult, log: Report, database: Database) ->
 def _counts(
     attempt: AttemptResult, log: Report, process: Process | None, database: Database
 ) -> bool:
-    """A job can print, handle or merely mention an error and be none the worse."""
+    """Whether the printed error is a crash, and not one that the job handled or mentioned."""
     ending, event = attempt.ending, log.events[0]
     from_device = event.condition is not None or bool(FROM_DEVICE.search(event.message or ""))
     if ending is None:

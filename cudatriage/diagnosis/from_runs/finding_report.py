@@ -140,7 +140,7 @@ def explain_native_crash(
 
 
 def _still_about(suspect: Finding, step: int | None) -> bool:
-    """Bad weights stay bad. Any other tensor is gone after a step or so."""
+    """Whether the bad tensor was still there at the crash. Only weights last beyond a step."""
     seen_at = suspect.pinpoint.step
     is_recent = step is None or seen_at is None or step - seen_at <= 1
     return is_recent or suspect.pinpoint.op is None

@@ -63,7 +63,7 @@ def compared(
     rerun_with: Callable[[str], str],
     database: Database,
 ) -> Report:
-    """`rerun_with` gives the shell line that reruns the job with some options."""
+    """Adds to the report whether the crash of the `original` log came back."""
     if not original.events:
         warning = "The log given with --log shows no crash, so there was nothing to compare with."
         return dataclasses.replace(report, warnings=(*report.warnings, warning))
@@ -83,7 +83,7 @@ def compared(
 
 
 def _same_kernel(was: Event, crash: Crash, database: Database) -> bool | None:
-    """None where the log does not say enough."""
+    """Whether the op runs the log's kernel, or None where the log does not say enough."""
     now = crash.report.events[0]
     if crash.finding is None:
         return (was.signature, was.file) == (now.signature, now.file) or None

@@ -55,10 +55,10 @@ def changes(attempt: AttemptResult) -> tuple[str, ...]:
         made.append(f"Randomness that the job left open was pinned to seed {conditions.seed}.")
     if conditions.traced:
         made.append("Ops were traced around the failing step.")
-    if conditions.mode == "scan" and not attempt.small_probe:
+    if conditions.mode == "scan" and not attempt.is_old:
         made.append("Each loader was cut to a few batches.")
     made += [text for process in attempt.workers for text in process.resumed]
-    if (conditions.keep_going or conditions.mode == "scan") and not attempt.small_probe:
+    if (conditions.keep_going or conditions.mode == "scan") and not attempt.is_old:
         made.append("Bad values were replaced by harmless ones.")
     return unique([*made, *(change for process in attempt.workers for change in process.changes)])
 
@@ -66,7 +66,7 @@ def changes(attempt: AttemptResult) -> tuple[str, ...]:
 def outcome(
     attempt: AttemptResult, failure: Crash | None, crash_free: bool = True
 ) -> tuple[str, str]:
-    """Without `crash_free`, the caller has not ruled out a crash, so the sentence denies none."""
+    """Returns a word and a sentence for its end. Only with `crash_free` may they deny a crash."""
     if failure is not None:
         return "pinpoint" if failure.finding else "crash", failure.report.verdict
     fault = fallbacks_fault(attempt)
@@ -82,7 +82,7 @@ def outcome(
 
 
 def _stood_aside(attempt: AttemptResult) -> bool:
-    """A scan says for itself what it has checked."""
+    """Whether an unused GPU left all ops unchecked. A scan says for itself what it checked."""
     is_checking = any(process.checking for process in attempt.workers)
     return attempt.gpu_unused and is_checking and attempt.conditions.mode != "scan"
 
@@ -201,7 +201,7 @@ def advice(attempt: AttemptResult, outcome: str, rerun_with: Callable[[str], str
             rerun_with("--device cpu"),
         )
     text, options = ADVICE[outcome]
-    if text == RESUME and attempt.small_probe:
+    if text == RESUME and attempt.is_old:
         text = "If the crash comes late, have the job resume from its last checkpoint."
     return NextStep(text, rerun_with(options) if options else None)
 
@@ -211,7 +211,7 @@ MAX_WORLD_SIZE = 1 << 17  # a stray WORLD_SIZE must not fill the memory
 
 
 def rank_table(attempt: AttemptResult, root: Process | None) -> tuple[Rank, ...]:
-    """Empty for a job of one process."""
+    """Tells what became of each rank. A job of one process has none."""
     world_size = attempt.world_size
     if world_size < 2:
         return ()

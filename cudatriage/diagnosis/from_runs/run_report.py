@@ -52,20 +52,20 @@ class Judgement:
 
     @property
     def open_crash(self) -> OpenCrash | None:
-        """None unless the latest attempt gave the fullest account."""
+        """What the planner needs of the crash, if the latest attempt gave its fullest account."""
         best = self.best
         if best is None or best.attempt is not self.attempts[-1]:
             return None
         out_of_memory = any(event.family == "out-of-memory" for event in self.outputs[-1].events)
         caught, attempt = best.finding is not None, best.attempt
-        if attempt.small_probe and not any(process.checking for process in attempt.workers):
+        if attempt.is_old and not any(process.checking for process in attempt.workers):
             return None  # it has no CPU fallback either
-        trace_from = None if attempt.small_probe else best.trace_from
+        trace_from = None if attempt.is_old else best.trace_from
         return OpenCrash(best.step, caught, best.is_device_fault, trace_from, out_of_memory)
 
 
 def judge(attempts: Sequence[AttemptResult], database: Database) -> Judgement:
-    """A later attempt's account replaces the first only where the two failed alike."""
+    """Finds each attempt's crash. A later one replaces the first only if they failed alike."""
     outputs = tuple(read_output(attempt, database) for attempt in attempts)
     found = [crashes_in(*pair, database) for pair in zip(attempts, outputs, strict=True)]
     own = tuple(candidates[0] if candidates else None for candidates in found)
@@ -86,7 +86,7 @@ def _bears_out(first: Crash, later: Crash) -> bool:
 
 
 def summarize(judgement: Judgement, rerun_with: Callable[[str], str]) -> Report:
-    """`rerun_with` gives the shell line that reruns the job with some options."""
+    """Makes the report. `rerun_with` gives the line that reruns the job with some options."""
     attempts, best = judgement.attempts, judgement.best
     first, told = attempts[0], judgement.own[0]
     report = _crash_report(best, judgement.outputs[0]) if best else _quiet_report(first, rerun_with)
@@ -138,7 +138,7 @@ def _crash_report(failure: Crash, printed: Report) -> Report:
 
 
 def _after_effects(printed: Report) -> list[Event]:
-    """The log also holds the probe's own error, which must not be told twice."""
+    """Picks what followed the finding from the log, which also holds the probe's own error."""
     return [
         dataclasses.replace(event, role="after-effect", causes=())
         for event in printed.events
@@ -162,7 +162,7 @@ def _quiet_report(attempt: AttemptResult, rerun_with: Callable[[str], str]) -> R
 
 def _warnings(attempts: Sequence[AttemptResult], crashed: bool) -> list[str]:
     first = attempts[0]
-    found = [UNUSABLE_WEIGHTS] if first.conditions.keep_going and not first.small_probe else []
+    found = [UNUSABLE_WEIGHTS] if first.conditions.keep_going and not first.is_old else []
     found += what_is_missing(first)
     if not first.workers and crashed:  # otherwise it is the verdict
         found.append(NOT_PROBED)
@@ -201,8 +201,8 @@ def _notes(attempts: Sequence[AttemptResult]) -> list[str]:
 
 def what_is_missing(attempt: AttemptResult) -> list[str]:
     """Warnings, where any of the job's processes had only the basic checks."""
-    processes = attempt.processes if attempt.small_probe else attempt.workers
-    old, conditions = [process for process in processes if process.small_probe], attempt.conditions
+    processes = attempt.processes if attempt.is_old else attempt.workers
+    old, conditions = [process for process in processes if process.is_old], attempt.conditions
     if not old:
         return []
     python, torch = (old[0].environment.get(name, "unknown") for name in ("python", "torch"))
@@ -222,7 +222,7 @@ def what_is_missing(attempt: AttemptResult) -> list[str]:
 
 
 def way_to_checks(attempt: AttemptResult, rerun_with: Callable[[str], str]) -> NextStep | None:
-    """For an attempt that checked nothing."""
-    if not attempt.small_probe or attempt.conditions.mode == "run":
+    """Advises a rerun, where that would check an old job and this attempt did not."""
+    if not attempt.is_old or attempt.conditions.mode == "run":
         return None
     return NextStep("From torch 1.7 on, a rerun finds the first bad value:", rerun_with(""))

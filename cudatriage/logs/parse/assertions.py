@@ -127,7 +127,7 @@ def _whole(text: str, earliest: int, match: re.Match[str]) -> Printed | None:
 
 
 def _off_device(printed: Printed, text: str, match: re.Match[str]) -> Printed | None:
-    """With no block or thread, it is a host check, or was shortened by hand, or is a sentence."""
+    """Tells whether one with no thread is a host check, was shortened by hand, or is prose."""
     if place := _HOST_PLACE.match(text, match.end()):
         return printed._replace(file=place[1], line=int(place[2]), kernel=None, form="host")
     if printed.file and match["close"] == "'":
@@ -147,7 +147,7 @@ def _prefix_before(text: str, end: int) -> str:
 
 
 def _head(before: str, on_device: bool) -> _Head:
-    """Most have their location on their own line, where it repeats and so can be cached."""
+    """Finds an assertion's location, first on its own line, which repeats and so is cached."""
     skipped = before.rfind("\n") + 1
     head = _last_location(before[skipped:], on_device)
     if head.file or not skipped:

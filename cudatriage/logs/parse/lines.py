@@ -154,7 +154,7 @@ def _sender(prefix: str) -> tuple[int | None, int | str | None, str | None]:
 
 
 def _join_box_rows(lines: list[str]) -> Iterator[str]:
-    """rich folds a long path over several rows of its box."""
+    """Rejoins a long path that rich has folded over several rows of its box."""
     held = ""
     for line in lines:
         row = line.rstrip()

@@ -126,7 +126,7 @@ class Passages:
             self._samples = [kept for kept in self._samples if kept.offset % self._stride == 0]
 
     def _trim(self, passage: Passage) -> Passage:
-        """Half a line could hold half a number, or half a secret."""
+        """Cuts a passage to whole lines, as half a line could hold half a number or a secret."""
         data, start, end = passage.data, 0, len(passage.data)
         if passage.offset:
             breaks = [at for mark in b"\n\r" if (at := data.find(mark, 0, 2048)) >= 0]

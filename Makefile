@@ -8,7 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet
 FOUND := || [ $$? -eq 1 ]
 # One more than the cores, as a test often waits for its job.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
-PYTEST = $(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist loadfile -rs
+# Each worker would otherwise rewrite the asserts of every package that has a plug-in, ours too.
+PLUGINS := --disable-plugin-autoload -p xdist -p timeout
+PYTEST = $(BIN)/pytest $(PLUGINS) --quiet --numprocesses $(WORKERS) --dist loadfile -rs
 
 .PHONY: demo test test-all test-slow bytecode gpu-wheels test-gpu lint benchmarks
 

@@ -11,8 +11,8 @@ For `cudatriage run -- python train.py`:
 Any other job, such as a shell, torchrun or a script that works before it imports torch, is really
 started. A forked job differs from a fresh one in that torch, `torch._dynamo` and NumPy are there
 before the probe starts, and that all jobs share one hash seed. A forked command imports no
-`sitecustomize`. A test of such things passes `fresh=True`, and CUDATRIAGE_FRESH_TESTS=1 does that
-for every test.
+`sitecustomize`, and starts no process to clean up if it is killed. A test of such things passes
+`fresh=True`, and CUDATRIAGE_FRESH_TESTS=1 does that for every test.
 """
 
 import _thread
@@ -39,7 +39,7 @@ from pathlib import Path
 
 from tests.fork_server import replace_environment, server
 
-COMMANDS = ("run", "fix", "scan", "watch", "replay")
+MOST_INPUT = 16_000  # characters that surely fit in a pipe that nobody reads yet
 _READ_AT_START = ("PYTHON", "TORCH", "OMP_", "LANG", "LC_")
 _HANDLED = {"PYTHONPATH", "PYTHONUNBUFFERED", "TORCH_COMPILE_DISABLE"}
 _real_spawn = os.posix_spawn
@@ -97,7 +97,9 @@ def _start(main, command, cwd, stdin, env, outputs):
 def tool(command, env):
     """Be `python -m cudatriage ARGUMENTS`."""
     from cudatriage.cli import main
+    from cudatriage.runner.cleanup import CleanupProcess
 
+    CleanupProcess.__enter__ = lambda self: self
     _reset_process(env)
     os.posix_spawn = _spawn
     sys.orig_argv, sys.argv = command, command[2:]

@@ -21,9 +21,9 @@ def environment(**extra):
 
 
 def cudatriage(*arguments, cwd=None, stdin="", env=None, timeout=300, fresh=False):
-    """Run the command. One that starts a job or torch is forked (forked.py), unless `fresh`."""
+    """Run the command. It is forked (see forked.py), unless `fresh`."""
     words = [*map(str, arguments)]
-    main = forked.tool if not fresh and words and words[0] in forked.COMMANDS else None
+    main = forked.tool if not fresh and len(stdin) < forked.MOST_INPUT else None
     return _run(main, [*TOOL, *words], cwd, stdin, env or {}, timeout)
 
 

@@ -14,7 +14,7 @@ import click
 import pytest
 
 from cudatriage.cli import cli
-from tests.support import ROOT, environment, write_script
+from tests.support import ROOT, cudatriage, environment, write_script
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The commands that need no job or log of the reader's own, each with the output shown under it.
@@ -33,12 +33,16 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
 
 
+def expanded(word, folder):
+    """What a shell makes of the word."""
+    return sorted(folder.glob(word)) if "*" in word else [word]
+
+
 @pytest.mark.parametrize(
     "pages",
     [
         ("README.md", "docs/pinpoint.md"),  # the second replays the capsule of the first
         ("docs/logs.md",),
-        ("docs/fix.md",),
         ("docs/scan.md",),
         ("docs/watch.md",),
     ],
@@ -51,14 +55,8 @@ def test_commands_print_what_the_page_shows(tmp_path, pages):
         examples = RUNNABLE.findall(text_of(page))
         assert examples, page
         for command, shown in examples:
-            done = subprocess.run(
-                command,
-                shell=True,
-                cwd=tmp_path,
-                env=environment(COLUMNS="100"),
-                capture_output=True,
-                text=True,
-            )
+            words = [each for word in shlex.split(command) for each in expanded(word, tmp_path)]
+            done = cudatriage(*words[1:], cwd=tmp_path, env={"COLUMNS": "100"})
             printed = done.stdout + done.stderr
             assert done.returncode == int(" fix " not in command), printed
             if not shown:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cudatriage import triage
-from tests.support import environment, write_script
+from tests.support import environment, run_alone, write_script
 
 FAILING = """
     def look_up():
@@ -145,7 +145,7 @@ def test_the_installed_torchs_cpu_errors_have_their_kernels_families(tmp_path):
                     traceback.print_exc(file=log)
     """
     write_script(tmp_path, source)
-    output_of(tmp_path, sys.executable, "train.py")
+    run_alone(tmp_path / "train.py")
     reports = [triage(tmp_path / f"{number}.txt") for number in range(len(calls))]
     families = [report.events[0].family if report.events else None for report in reports]
     assert families == list(calls.values())

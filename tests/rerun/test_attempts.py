@@ -1,5 +1,7 @@
 """Real torch jobs under `run`: which attempts are made, and how each ends."""
 
+import textwrap
+
 import pytest
 
 from tests.rerun.jobs import LOSS_ASSERT, SHIFTED_LABEL, is_gone, saved_report
@@ -109,7 +111,7 @@ def test_a_healthy_job_is_unchanged_and_a_printed_error_is_no_finding(tmp_path):
         print(open("crash.log").read())
         """
     done, report = run_script(tmp_path, source, "--log", "crash.log", fresh=True)
-    plain = run_alone(tmp_path / "train.py", fresh=True)
+    plain = run_alone(write_script(tmp_path, f"import torch{textwrap.dedent(source)}"))
     assert (done.returncode, done.stdout, report["events"]) == (0, plain.stdout, [])
     assert outcomes(report) == [("cpu", "finished")]
     assert "torch.compile ran eagerly." in report["attempts"][0]["changes"]

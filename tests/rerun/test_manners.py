@@ -117,7 +117,7 @@ def test_an_error_behind_the_made_up_gpu_says_so(tmp_path):
 
 
 def test_no_second_attempt_follows_piped_input(tmp_path):
-    write_script(tmp_path, "input()" + CRASH)
+    write_script(tmp_path, "import torch\ninput()" + CRASH)
     cudatriage("run", "-o", "report.json", sys.executable, "train.py", cwd=tmp_path, stdin="go\n")
     report = saved_report(tmp_path)
     assert len(report["attempts"]) == 1 and "read piped input" in report["notes"][0]

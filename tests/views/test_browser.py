@@ -36,26 +36,40 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
 
 
+@pytest.fixture(scope="module")
+def usual_page(browser):
+    """A new page starts a new process, so the tests that need no options of their own share one."""
+    return browser.new_page()
+
+
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, usual_page, tmp_path):
     """Opens a report from a file. A request, a dialog or a console message fails the test."""
-    path, trouble, pages = tmp_path / "report.html", [], []
+    path, trouble, pages = tmp_path / "report.html", [], set()
+    listeners = {
+        "request": lambda sent: sent.url == path.as_uri() or trouble.append(sent.url),
+        "dialog": lambda dialog: (trouble.append(dialog.message), dialog.dismiss()),
+        "console": lambda message: trouble.append(message.text),
+        "pageerror": lambda error: trouble.append(error),
+    }
 
     def visit(report, **options):
         html = report if isinstance(report, str) else views.render(report, "html")
         path.write_text(html, encoding="utf-8")
-        page = browser.new_page(**options)
-        pages.append(page)
-        page.on("request", lambda sent: sent.url == path.as_uri() or trouble.append(sent.url))
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
+        page = browser.new_page(**options) if options else usual_page
+        page.set_viewport_size(LAPTOP)
+        for event, listener in () if page in pages else listeners.items():
+            page.on(event, listener)
+        pages.add(page)
         page.goto(path.as_uri())
         return page
 
     yield visit
     for page in pages:
-        page.close()
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        if page is not usual_page:
+            page.close()
     assert trouble == []
 
 

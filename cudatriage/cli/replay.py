@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from cudatriage.api.replay_capsule import replay
-from cudatriage.api.replay_run import replay_run
+from cudatriage.api.replay_saved import replay_capsule, replay_run
 from cudatriage.cli.job_command import device_option, resume_option, say
 from cudatriage.cli.output import Output, output_options
 from cudatriage.diagnosis import signature_files
@@ -51,7 +50,7 @@ def command(
     if not saved.is_dir():
         if job or resume:
             raise TriageError("replay takes one capsule, with no command and no --resume")
-        output.deliver(replay(saved, device, python, database))
+        output.deliver(replay_capsule(saved, device, python, database))
         return 1
     report = replay_run(saved, job, Settings("", device=device, resume=resume), database, say)
     output.deliver(report, to_stderr=True)

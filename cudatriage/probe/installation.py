@@ -28,13 +28,13 @@ from .history.constructions import constructions
 from .history.trace_window import TraceWindow
 from .hooks import events
 from .hooks.file_reads import hook_memmaps
-from .hooks.graphs import GraphCall, graph_starting, hook_graphs
+from .hooks.graphs import GraphCall, compile_called, graph_starting, hook_graphs
 from .hooks.loaders import hook_loaders
 from .hooks.ops import intercept, keep_results_under_modes, overloads, remove_kernels, switch
 from .hooks.steps import hook_steps
 from .libraries.adapters import ask
 from .sessions.compiled_code import CompiledCode
-from .sessions.session import Session, Update
+from .sessions.session import Listener, Session, Update
 from .thread_state import in_loader, state
 
 RETURNING_GUARD_SECONDS = 10.0
@@ -47,6 +47,7 @@ class Installation:
         self.compiled = CompiledCode(self.history, self.note)
         self.guards: list[Session] = []  # the open ones, innermost last
         self._session: Session | None = None  # the command's, which lasts as long as the process
+        self._listeners: tuple[Listener, ...] = ()
         self._awaiting_backward: Optimizer | None = None
         self._enforcement: Enforcement | None = None  # None while nobody wants checks
         self._checkers: dict[Any, OpChecker] = {}
@@ -54,9 +55,10 @@ class Installation:
         self._closed_at = -math.inf
         self._lock = threading.RLock()
 
-    def attach(self, session: Session) -> None:
+    def attach(self, session: Session, *helpers: Listener) -> None:
         """Serve this session for the rest of the process."""
         with self._lock:
+            self._listeners = (*helpers, session)
             self._session, self.window.on_change = session, self._enforce
             self.history.training.saw_start = True
             constructions.listen()
@@ -130,10 +132,10 @@ class Installation:
                 self._hooked = True
                 for check in CHECKS:
                     self.add_check(check)
-                events.step_starting.subscribe(self._step_starting)
+                events.step_starting.subscribe(functools.partial(self._observe, self._before_step))
                 events.step_finished.subscribe(self._after_step)
                 events.backward_finished.subscribe(self._backward_finished)
-                events.pass_ended.subscribe(functools.partial(self._observe, self._end_pass))
+                events.pass_ended.subscribe(lambda _: self._observe(self.window.pass_ended))
                 events.backward_starting.subscribe(functools.partial(self._observe, self._add_loss))
                 events.batch_delivered.subscribe(functools.partial(self._observe, self._add_batch))
                 events.file_mapped.subscribe(lambda file: self.history.add_mapped_file(file))
@@ -142,6 +144,7 @@ class Installation:
                 ask(lambda each: each.add_rules(self))
                 hook_memmaps()
                 graph_starting.subscribe(self._graph_starting)
+                compile_called.subscribe(lambda _: self.window.compile_called())
                 hook_graphs()
                 hook_steps()
                 hook_loaders()
@@ -167,9 +170,6 @@ class Installation:
     def checker_of(self, op: Any) -> OpChecker | None:
         return self._checkers.get(op)
 
-    def _step_starting(self, start: events.StepStart) -> None:
-        self._observe(self._before_step, start)
-
     def _before_step(self, start: events.StepStart) -> None:
         if start.has_closure:
             self.history.training.track(start.optimizer)
@@ -179,9 +179,9 @@ class Installation:
 
     def _backward_finished(self, _: None) -> None:
         if self._awaiting_backward is not None or self.window.is_open:
-            self._observe(self._after_backward, None)
+            self._observe(self._after_backward)
 
-    def _after_backward(self, _: None) -> None:
+    def _after_backward(self) -> None:
         optimizer, self._awaiting_backward = self._awaiting_backward, None
         if optimizer is None:
             self.window.resume()
@@ -191,25 +191,24 @@ class Installation:
     def _before_update(self, optimizer: Optimizer) -> None:
         self.window.pause()
         weights = self.history.training.before_update(optimizer)
-        if self._session is not None:
-            self._session.before_update(weights)
+        for listener in self._listeners:
+            listener.before_update(weights)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._awaiting_backward = None
-        update = self._observe(self._update_by, optimizer) or Update()
+        update = self._observe(self._update_by, optimizer) or Update(self.history.training.steps)
         if self._session is not None:
             self._session.after_update(update)
         if self.window.is_open:
-            self._observe(self._end_step, None)
+            self._observe(self.window.step_finished)
 
     def _update_by(self, optimizer: Optimizer) -> Update:
         training = self.history.training
         is_new_step = training.count_step(optimizer)
-        if self._session is not None:
-            self._session.step_counted()
-        if not training.tests_weights:
-            return Update(is_new_step)
-        return Update(is_new_step, self._newly_non_finite(optimizer))
+        for listener in self._listeners:
+            listener.step_counted()
+        spoiled = self._newly_non_finite(optimizer) if training.tests_weights else None
+        return Update(training.steps, is_new_step, spoiled)
 
     def _newly_non_finite(self, optimizer: Optimizer) -> Tensor | None:
         is_traced = self.history.log_with_values is not None and self.window.is_whole
@@ -219,9 +218,6 @@ class Installation:
             self.note(f"Could not test the weights: {error!r}")
             return None
 
-    def _end_step(self, _: None) -> None:
-        self.window.step_finished()
-
     def _add_loss(self, loss: events.Loss) -> None:
         self.window.backward_starting()
         self.history.training.add_loss(loss)
@@ -229,23 +225,20 @@ class Installation:
     def _add_batch(self, delivery: events.Delivery) -> None:
         batch = self.history.batches.add(delivery)
         self.window.batch_added(batch)
-        if self._session is not None:
-            self._session.batch_added(batch)
+        for listener in self._listeners:
+            listener.batch_added(batch)
 
     def _add_sent_batch(self, data: Any) -> None:
         if self._session is None or self._session.tracing != "off":
             self.window.batch_added(self.history.batches.add_sent(data))
 
-    def _end_pass(self, _: events.Epoch) -> None:
-        self.window.pass_ended()
-
-    def _observe(self, work: Callable[[Any], Any], event: Any) -> Any:
+    def _observe(self, work: Callable[..., Any], *event: Any) -> Any:
         """Do some bookkeeping for an event. An error in it is noted, and never reaches the job."""
         if self._enforcement is None or state.ours or is_capturing():
             return None
         state.ours = True
         try:
-            return work(event)
+            return work(*event)
         except Exception as error:
             if "device-side assert" not in str(error):  # the job's next op will tell it of that
                 self.note(f"Could not follow the job in {work.__name__}: {error!r}")

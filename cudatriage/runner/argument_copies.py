@@ -92,7 +92,7 @@ def _read(held: list[_Held]) -> Iterator[tuple[int, list[str]]]:
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         done = call_probe(
             held[0].python,
-            "explain.after_abort",
+            "explain.post_mortem",
             map(str, descriptors),
             variables,
             READING_SECONDS,

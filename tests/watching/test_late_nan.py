@@ -259,6 +259,12 @@ def test_run_saves_the_step_where_it_does_not_trace(tmp_path):
     assert job.replay()["sample"] == 161
 
 
+def test_a_trace_attempt_finds_what_a_replay_cannot_restore(tmp_path):
+    job = Job(tmp_path, mode="run", forward="gap * gap.new_tensor(step - 40).reciprocal().sin()")
+    assert len(job.first["attempts"]) == 2 and is_from(job.first["pinpoint"], "forward")
+    assert job.replay()["origin"] is None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [{"extra": IN_BACKWARD}, {"forward": "gap / gap"}])
 def test_the_guilty_rank_is_found(tmp_path, fault):

@@ -7,7 +7,7 @@ import torch
 
 from cudatriage.probe.data.datasets import LoaderParts
 from cudatriage.probe.history.batches import Batch, Field
-from cudatriage.probe.history.new_values import NewValueDetector
+from cudatriage.probe.history.trace_window import NewValueDetector
 from cudatriage.probe.hooks.events import Epoch
 from tests.probe.jobs import probe, trace
 from tests.support import run_script

@@ -11,10 +11,9 @@ import dataclasses
 import torch
 
 from .. import torch_compat
-from ..checks.checker import OpRules, broken
-from ..checks.op_rules import CHECKS
+from ..checks.checker import broken
+from ..checks.graph_check import rules_by_op
 from ..checks.violation import Call
-from ..hooks.ops import overloads
 from ..protocol.pinpoint import Pinpoint
 from ..protocol.records import ANSWER_PREFIX, ReplayAnswer, to_json
 from ..tensors import first_true, number
@@ -45,9 +44,8 @@ def _say(answer: ReplayAnswer) -> None:
 
 
 def _bad_element(call: Call) -> Pinpoint:
-    check = next(c for c in CHECKS if any(call.op in overloads(name) for name in c.ops))
     try:
-        failed = broken(OpRules(call.op, check).requirements(call.args, call.kwargs))
+        failed = broken(rules_by_op()[call.op].requirements(call.args, call.kwargs))
     except Exception as error:
         raise CapsuleError(f"its arguments do not fit its op ({error!r:.100})") from None
     if not failed:

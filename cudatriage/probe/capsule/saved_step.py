@@ -5,9 +5,13 @@ Like a capsule, the files hold only tensors and plain data.
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
+import random
 import shutil
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,14 +19,15 @@ import torch
 from torch import Tensor
 
 from ..data import datasets
-from ..history import random_state
 from ..history.batches import Batch
-from ..history.random_state import RandomState
 from ..protocol.late_nan import STEP_PREFIX, WEIGHTS_SUFFIX
 from ..tensors import Path
+from .store import write_whole
 
 FORMAT_VERSION = 1
 DISK_SHARE = 0.1  # of what is free, for the weights of all the ranks on this machine
+RandomState = dict[str, Any]
+ALL_AT_FIRST, ALL_EVERY = 8, 64  # times that the state is taken
 
 
 class Moment(NamedTuple):
@@ -66,7 +71,8 @@ def save_weights(path: str, weights: list[list[Tensor]]) -> bool:
     size = sum(each.untyped_storage().nbytes() for group in weights for each in group)
     if size * local_ranks() > DISK_SHARE * shutil.disk_usage(os.path.dirname(path)).free:
         return False
-    _write(path + WEIGHTS_SUFFIX, [[each.detach() for each in group] for group in weights])
+    detached = [[each.detach() for each in group] for group in weights]
+    write_whole(path + WEIGHTS_SUFFIX, functools.partial(torch.save, detached))
     return True
 
 
@@ -78,8 +84,8 @@ def save_step(
     path: str, step: int, rank: int | None, moments: list[Moment], weights_step: int | None
 ) -> None:
     saved = [vars(_saved(each)) for each in moments]
-    about = {"step": step, "rank": rank, "weights_step": weights_step}
-    _write(f"{path}.pt", {"format": FORMAT_VERSION, **about, "moments": saved})
+    about = {"format": FORMAT_VERSION, "step": step, "rank": rank, "weights_step": weights_step}
+    write_whole(f"{path}.pt", functools.partial(torch.save, {**about, "moments": saved}))
 
 
 def remove(path: str) -> None:
@@ -88,19 +94,12 @@ def remove(path: str) -> None:
 
 
 def _saved(moment: Moment) -> SavedMoment:
-    step, state, batch = moment.step, random_state.storable(moment.random), moment.batch
+    step, state, batch = moment.step, _storable(moment.random), moment.batch
     if batch is None:
         return SavedMoment(step, state, None, None, {}, is_whole=False)
     fields = {each.path: values.clone() for each, values in batch.kept() if values.is_cpu}
     is_whole = len(fields) == len(batch.fields) and bool(batch.indices) and not batch.is_stream
     return SavedMoment(step, state, loader_kind(batch.dataset), batch.indices, fields, is_whole)
-
-
-def _write(file: str, content: Any) -> None:
-    """A process that is ended meanwhile leaves no half of a file under that name."""
-    with open(f"{file}.part", "wb") as out:
-        torch.save(content, out)
-    os.replace(f"{file}.part", file)
 
 
 def load_steps(prefix: str) -> list[SavedStep]:
@@ -117,3 +116,60 @@ def load_steps(prefix: str) -> list[SavedStep]:
 
 def load_weights(step: SavedStep) -> list[list[Tensor]]:
     return list(torch.load(step.weights_file, map_location="cpu", weights_only=True, mmap=True))
+
+
+class RandomStates:
+    """Takes the state of the job's random generators again and again, as plain data.
+
+    Python's and NumPy's are slow to take, so one that stood still is only looked at now and then.
+    """
+
+    def __init__(self) -> None:
+        self._latest: RandomState = {}
+        self._in_use: set[str] = set()
+        self._count = 0
+
+    def current(self) -> RandomState:
+        """CUDA's generator is a seed and a count on the host, so this waits for nothing."""
+        self._count += 1
+        takes_all = self._count <= ALL_AT_FIRST or self._count % ALL_EVERY == 0
+        state = {**self._latest, "torch": torch.get_rng_state()}
+        if takes_all or self._in_use:
+            for name, take in _slow_states().items():
+                if takes_all or name in self._in_use:
+                    state[name] = take()
+        if takes_all:
+            before, now = _storable(self._latest), _storable(state)
+            self._in_use.update(
+                n for n in _slow_states() if n in before and before[n] != now.get(n)
+            )
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        self._latest = state
+        return state
+
+
+def _slow_states() -> dict[str, Callable[[], Any]]:
+    numpy_random = sys.modules.get("numpy.random")
+    return {
+        "python": random.getstate,
+        **({"numpy": numpy_random.get_state} if numpy_random else {}),
+    }
+
+
+def _storable(state: RandomState) -> RandomState:
+    """Without the NumPy array, which `torch.load` would refuse."""
+    plain = {name: value for name, value in state.items() if name != "numpy"}
+    if isinstance(state.get("numpy"), tuple):  # or else the job has put in a generator of its own
+        kind, keys, *rest = state["numpy"]
+        plain["numpy"] = (kind, keys.tolist(), *rest)
+    return plain
+
+
+def restore_random_state(state: RandomState) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    if "numpy" in state and (numpy_random := sys.modules.get("numpy.random")):
+        numpy_random.set_state(state["numpy"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -50,7 +50,8 @@ class Unchecked(NamedTuple):
 
 
 @functools.cache
-def _rules() -> dict[Op, OpRules]:
+def rules_by_op() -> dict[Op, OpRules]:
+    """The built-in rules, for judging a call that does not go through the dispatcher."""
     named = ((check, name) for check in CHECKS for name in check.ops)
     return {op: OpRules(op, check) for check, name in named for op in overloads(name)}
 
@@ -147,8 +148,8 @@ class GraphCheck(torch_compat.DispatchMode):  # type: ignore[misc]
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = map_arguments(self._masked, args, kwargs or {})
-        if op in _rules() and not self._node.is_dead:
-            self._check(_rules()[op], args, kwargs)
+        if op in rules_by_op() and not self._node.is_dead:
+            self._check(rules_by_op()[op], args, kwargs)
         if op.namespace == "aten" and torch_compat.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)

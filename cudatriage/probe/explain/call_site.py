@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,11 @@ from ..context.stack import (
     is_user,
     library_frame,
     package_of,
+    source_line,
 )
+from ..history.op_log import OpSite
 from ..libraries.adapters import ask
+from ..protocol.pinpoint import Frame
 from ..tensors import FINITE, worst
 from ..thread_state import run_apart
 from .batch_layout import batch_in_use
@@ -83,6 +87,17 @@ def read_call_site(
     if whole:
         run_apart(read_context, "find the context", note)
         run_apart(read_batch, "find the batch", note)
+    return site
+
+
+def call_site_at(place: OpSite, job: JobObjects) -> CallSite:
+    """The site of an op that is judged away from its own frames."""
+    code = source_line(place.file, place.line) if place.file else None
+    frame = Frame(place.file, place.line, None, code) if place.file else None
+    site = CallSite(frame, place.step, objects=job)
+    if place.library is not None:
+        site.library_frame = Frame(*place.library, source_line(*place.library[:2]), user=False)
+        site.library = re.split(r"[/\\]", re.split(r"-packages.", place.library[0])[-1])[0]
     return site
 
 

@@ -1,12 +1,17 @@
 """Finds the bad value in the copies of recent arguments, once the device has died.
 
-Failing that, it describes the last batches. Nothing here may touch the device.
+Failing that, it describes the last batches. Nothing here may touch the device. If the process was
+aborted first, the supervisor runs `main` in the job's own Python to read what it left.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import math
-from collections.abc import Callable, Iterable
+import mmap
+import sys
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -14,16 +19,17 @@ from ..checks.requirement import Requirement
 from ..checks.violation import CallSite
 from ..context.job_objects import JobObjects, Scope
 from ..context.names import path_in_models
-from ..context.stack import LiveFrames, is_user, source_line
-from ..history.batches import Batch
+from ..context.stack import LiveFrames, is_user
 from ..history.field_ranges import field_name
-from ..history.new_values import Alarm
 from ..history.op_log import OpSite
-from ..history.recent_arguments import Slot, Summary
-from ..protocol.pinpoint import Frame, format_number
+from ..history.recent_arguments import TOTAL_BYTES, RecentArguments, Slot, Summary
+from ..history.trace_window import Alarm
+from ..protocol.pinpoint import format_number
+from ..protocol.records import ANSWER_PREFIX, Caution, Note, Record, record_line
 from ..tensors import equal, first_true, number, whole_storage
 from . import batch_layout
 from .batch_layout import sample_at
+from .call_site import call_site_at
 from .investigation import Investigation
 from .lookup import JobHistory
 
@@ -87,18 +93,8 @@ def _delivered(entry: Slot, summary: Summary, history: JobHistory) -> Requiremen
 def _site(entry: Slot, stack: LiveFrames) -> CallSite:
     place, job = entry.site, JobObjects.of(stack, [])
     job.scopes = _call_from(place, stack, job.scopes)
-    frame = (
-        Frame(place.file, place.line, None, source_line(place.file, place.line))
-        if place.file
-        else None
-    )
-    site = CallSite(frame, place.step, objects=job)
-    if place.library is not None:
-        site.library_frame = Frame(*place.library, source_line(*place.library[:2]), user=False)
-        site.library = (
-            place.library[0].partition("-packages")[2][1:].replace("\\", "/").split("/")[0]
-        )
-    site.frames = tuple(filter(None, (frame, site.library_frame)))
+    site = call_site_at(place, job)
+    site.frames = tuple(filter(None, (site.user_frame, site.library_frame)))
     if isinstance(place.module, torch.nn.Module):
         site.module = path_in_models(place.module, job.variables.values())
         job.modules, site.module_classes = [place.module], (type(place.module).__name__,)
@@ -138,14 +134,34 @@ def _unusual(alarm: Alarm) -> str:
     if alarm.value is None:
         return f"the width of {name}"
     found = f"{format_number(number(alarm.value))} in {name}"
-    if values is None or not (values == alarm.value).any():
+    if values is None or not (holds := values == alarm.value).any():
         return found
-    return found + _of_sample(
-        alarm.batch,
-        int(batch_layout.rows(alarm.batch, alarm.field, values)[first_true(values == alarm.value)]),
-    )
+    row = int(batch_layout.rows(alarm.batch, alarm.field, values)[first_true(holds)])
+    sample = sample_at(alarm.batch, row)
+    return found if sample is None else f"{found} of sample {sample.index}"
 
 
-def _of_sample(batch: Batch, row: int) -> str:
-    sample = sample_at(batch, row)
-    return "" if sample is None else f" of sample {sample.index}"
+def main(*descriptors: str) -> None:
+    """Prints the records that each process would have written."""
+    for descriptor in descriptors:
+        copies = RecentArguments(mmap.mmap(int(descriptor), TOTAL_BYTES))
+        lines = [] if copies.was_read else [record_line(each).decode() for each in _records(copies)]
+        sys.stdout.write(f"\n{ANSWER_PREFIX}{json.dumps([int(descriptor), lines])}\n")
+
+
+def _records(copies: RecentArguments) -> Iterator[Record]:
+    slots = list(copies.landed())
+    bad, notes = first_bad(slots), list[str]()
+    if bad is None:
+        yield Caution(NOT_IN_THE_COPIES)
+    else:
+        finding = investigate_slot(bad, JobHistory(), [], notes.append).finding()
+        # This process has none of the job's batches, so it has not looked in them.
+        facts = dataclasses.replace(finding.facts, in_no_batch=False)
+        yield dataclasses.replace(finding, facts=facts)
+    yield from map(Note, notes)
+    if samples := slots and (bad or slots[-1]).last_samples:
+        yield Caution(
+            "The process was aborted, so no sample could be named. The batch that it had loaded "
+            f"last by then held samples {', '.join(map(str, samples))}."
+        )

@@ -12,41 +12,96 @@ up, which is judged by the number of backward passes.
 from __future__ import annotations
 
 import collections
-import functools
+import math
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
-import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .. import torch_compat
 from ..explain.lookup import JobHistory
+from ..hooks.graphs import hook_compile
 from ..thread_state import in_loader, state
-from .batches import Batch
-from .new_values import Alarm, Backoff, NewValueDetector
+from .batches import Batch, Field
+from .field_ranges import FieldRange, field_kind
 from .tracer import Kept, Tracer
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 BATCHES = 2
 FEWEST_PREFETCHED, MOST_PREFETCHED = 8, 64
 MOST_OPS = 50_000  # a job that only generates has neither batches nor steps to end a window
+FREE_ALARMS = 8
+MOST_FIELDS = 256
+MOST_LIMITS = 16
 
 
-def _locked(method: Method) -> Method:
-    @functools.wraps(method)
-    def call(window: TraceWindow, *args: Any, **options: Any) -> Any:
-        with window.lock:
-            return method(window, *args, **options)
+class Alarm(NamedTuple):
+    batch: Batch
+    field: Field
+    value: float | None  # None where the width is what is new
 
-    return cast(Method, call)
+
+class Backoff:
+    """Allows about 8 + 2 log2(n) alarms in n chances, since a counter is new in every batch."""
+
+    def __init__(self) -> None:
+        self._alarms = collections.Counter[Any]()
+
+    def allows(self, key: Any, chances: int) -> bool:
+        is_allowed = self._alarms[key] < FREE_ALARMS + 2 * math.log2(chances + 1)
+        self._alarms[key] += is_allowed
+        return is_allowed
+
+
+class NewValueDetector:
+    """Tells a batch that is unlike all before it, from each field's ends and width so far.
+
+    Labels of 0 to 9 raise an alarm on the first batch or two, and then never again, until a 10
+    comes. A false alarm costs only a slower step. Labels that are sorted by class look like a
+    counter, so it backs off. It still raises one as they reach the limit of some op, such as a
+    loss's 1,000 classes.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, FieldRange] = {}
+        self._edges_reached = collections.Counter[Any]()
+        self._backoff = Backoff()
+        self._limits: set[int] = set()
+
+    def add_limit(self, limit: int | None) -> None:
+        if limit and len(self._limits) < MOST_LIMITS:
+            self._limits.add(limit)
+
+    def look_at(self, batch: Batch) -> Alarm | None:
+        alarm = None
+        for each, values in batch.kept():
+            key = batch.parts.kind, field_kind(each.path)
+            has_room = key in self._known or len(self._known) < MOST_FIELDS
+            if has_room and values.is_cpu and values.numel():
+                known = self._known.get(key) or self._known.setdefault(key, FieldRange())
+                news = known.add(values)
+                if news and (
+                    self._reaches_an_edge(key) or self._backoff.allows(key, known.batches)
+                ):
+                    alarm = Alarm(batch, each, news[0])
+        return alarm
+
+    def _reaches_an_edge(self, key: Any) -> bool:
+        """Whether it is the first to get to 0, a marker, or within a shift of 1 of a limit."""
+        known = self._known[key]
+        low = min((low for low, _ in known.ranges.values()), default=math.inf)
+        high = max((high for _, high in known.ranges.values()), default=0)
+        edges = [limit + shift for limit in self._limits for shift in (-1, 0, 1)]
+        reached = sum(size >= edge for size in (high, known.width) for edge in edges)
+        reached += len(known.markers) + (low <= 0) + (low < 0)
+        before, self._edges_reached[key] = self._edges_reached[key], reached
+        return reached > before
 
 
 class TraceWindow:
     def __init__(self, history: JobHistory, note: Callable[[str], None]) -> None:
         self.is_open = False
-        self.has_seen_compile = False  # an old torch shows that only once compiled code has run
+        self._has_seen_compile = False  # an old torch shows that only once compiled code has run
         self.on_change: Callable[[], None] = lambda: None
         self.alarms: collections.deque[Alarm] = collections.deque(maxlen=3)
         self._history, self._note = history, note
@@ -69,7 +124,7 @@ class TraceWindow:
         self._opens_windows = True
         self._is_thorough, self._may_compile = is_thorough, may_compile
         if may_compile:
-            _close_before_compiling(self)
+            hook_compile()
         if is_thorough:
             self._is_armed = True
             self._hook_modules()
@@ -85,12 +140,12 @@ class TraceWindow:
         """Whether backward and the optimizer are traced too."""
         return self._tracer is not None and self._is_whole
 
-    @_locked
     def batch_added(self, batch: Batch) -> None:
-        if self._opens_windows:
-            self._open_or_close_for(batch)
-        if self._tracer is not None and not self._tracer.log.only_constants:
-            self._tracer.tag(batch)
+        with self.lock:
+            if self._opens_windows:
+                self._open_or_close_for(batch)
+            if self._tracer is not None and not self._tracer.log.only_constants:
+                self._tracer.tag(batch)
 
     def _open_or_close_for(self, batch: Batch) -> None:
         self._is_prefetched = not _is_main_thread()
@@ -130,12 +185,12 @@ class TraceWindow:
             return BATCHES + min(max(waiting, FEWEST_PREFETCHED), MOST_PREFETCHED)
         return 1 if self._takes_turns and not is_new_pass else BATCHES
 
-    @_locked
     def backward_starting(self) -> None:
         self._backward_passes, self._has_gone_backward = self._backward_passes + 1, True
-        if self.is_open and self._is_prefetched:
-            self._batches_left -= 1
-        self.pause()
+        if self.is_open:
+            with self.lock:
+                self._batches_left -= self._is_prefetched
+                self.pause()
 
     def pass_ended(self) -> None:
         """Trace what follows an epoch, such as sampling, which may never have run before."""
@@ -143,24 +198,24 @@ class TraceWindow:
             self._is_armed = True
             self._hook_modules()
 
-    @_locked
     def step_finished(self) -> None:
-        if self.is_open:
-            self._steps_left -= 1
-            self.close() if min(self._steps_left, self._batches_left) <= 0 else self.resume()
+        with self.lock:
+            if self.is_open:
+                self._steps_left -= 1
+                self.close() if min(self._steps_left, self._batches_left) <= 0 else self.resume()
 
-    @_locked
     def open(self, *, batches: int = BATCHES) -> None:
         """Open a window. The checks come on at once, and the tracer waits for the main thread."""
-        self._batches_left = max(batches, self._batches_left) if self.is_open else batches
-        # A batch's work may go on after its step, with a metric or a second optimizer.
-        self._steps_left = max(BATCHES, self._batches_left)
-        self.is_open, self._is_armed = True, not _is_main_thread()
-        if self._is_armed:
-            self._hook_modules()
-        else:
-            self._trace()
-        self.on_change()
+        with self.lock:
+            self._batches_left = max(batches, self._batches_left) if self.is_open else batches
+            # A batch's work may go on after its step, with a metric or a second optimizer.
+            self._steps_left = max(BATCHES, self._batches_left)
+            self.is_open, self._is_armed = True, not _is_main_thread()
+            if self._is_armed:
+                self._hook_modules()
+            else:
+                self._trace()
+            self.on_change()
 
     def _trace(self) -> None:
         if self._tracer is None and not self._must_stand_aside():
@@ -185,22 +240,22 @@ class TraceWindow:
             tracer.tag(batch)
         return tracer
 
-    @_locked
     def close(self) -> None:
-        if self._tracer is not None:
-            if not _is_main_thread():  # which will do it at its next module or step
-                self._batches_left = 0
-                return
-            self._tracer.active = False
-            self._history.drop_log()
-            if not self._tracer.pause():
-                return
-        self._is_armed &= self._tracer is not None or not self.is_open  # no trace is owed now
-        if self._module_hook is not None and not self._is_armed:
-            self._module_hook = self._module_hook.remove()
-        self._tracer = None
-        self.is_open = self._is_whole = False
-        self.on_change()
+        with self.lock:
+            if self._tracer is not None:
+                if not _is_main_thread():  # which will do it at its next module or step
+                    self._batches_left = 0
+                    return
+                self._tracer.active = False
+                self._history.drop_log()
+                if not self._tracer.pause():
+                    return
+            self._is_armed &= self._tracer is not None or not self.is_open  # no trace is owed now
+            if self._module_hook is not None and not self._is_armed:
+                self._module_hook = self._module_hook.remove()
+            self._tracer = None
+            self.is_open = self._is_whole = False
+            self.on_change()
 
     def pause(self) -> None:
         """Leave out backward and the optimizer, which make no index and are most of the ops."""
@@ -215,9 +270,14 @@ class TraceWindow:
         elif self._tracer is not None:
             self._tracer.resume() if self._tracer.active else self.close()
 
+    def compile_called(self) -> None:
+        if self._may_compile:
+            self._has_seen_compile = True
+            self.close()
+
     def _must_stand_aside(self) -> bool:
         """Whether the job has a compiled model, which would run eagerly under a tracer."""
-        return self._may_compile and (self.has_seen_compile or torch_compat.has_compiled())
+        return self._may_compile and (self._has_seen_compile or torch_compat.has_compiled())
 
     def _hook_modules(self) -> None:
         if self._module_hook is None and not self._must_stand_aside():
@@ -238,25 +298,3 @@ class TraceWindow:
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-_windows: weakref.WeakSet[TraceWindow] = weakref.WeakSet()
-
-
-def _close_before_compiling(window: TraceWindow) -> None:
-    _windows.add(window)
-    _cover_compile()
-
-
-@functools.cache
-def _cover_compile() -> None:
-    compile_model = torch.compile
-
-    @functools.wraps(compile_model)
-    def close_and_compile(*args: Any, **options: Any) -> Any:
-        for window in list(_windows):
-            window.has_seen_compile = True
-            window.close()
-        return compile_model(*args, **options)
-
-    torch.compile = close_and_compile

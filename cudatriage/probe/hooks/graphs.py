@@ -6,6 +6,7 @@ compile cache are those of a job with no probe.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -76,6 +77,16 @@ class GraphCall(NamedTuple):
 
 
 graph_starting: Topic[GraphCall] = Topic()
+compile_called: Topic[None] = Topic()
+
+
+@functools.cache
+def hook_compile() -> None:
+    def publish_and_compile(compile_model: Function, *args: Any, **options: Any) -> Any:
+        compile_called.publish(None)
+        return compile_model(*args, **options)
+
+    replace_method(torch, "compile", publish_and_compile)
 
 
 def hook_graphs() -> None:

@@ -34,7 +34,7 @@ import torch
 from .. import torch_compat
 from ..context.stack import walk
 from ..device_assert import DeviceAssertError
-from ..tensors import Arguments, tensors_in as tensors_in
+from ..tensors import Arguments, tensors_in
 from ..thread_state import state
 from ..torch_compat import Op
 from .every_op import ops_unseen

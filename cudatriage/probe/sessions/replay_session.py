@@ -21,8 +21,13 @@ from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from .. import torch_compat
-from ..capsule.saved_step import SavedMoment, load_steps, load_weights, loader_kind
-from ..history import random_state
+from ..capsule.saved_step import (
+    SavedMoment,
+    load_steps,
+    load_weights,
+    loader_kind,
+    restore_random_state,
+)
 from ..history.batches import Batch
 from ..history.plain_batches import PlainBatches
 from ..history.tracer import Tracer
@@ -128,7 +133,7 @@ class ReplaySession(RunSession):
     def _give(self, moment: SavedMoment) -> None:
         self._given.append(moment)
         self._now = moment.step
-        random_state.restore(moment.random)
+        restore_random_state(moment.random)
         if not self._has_weights:
             self._put_in_weights()
 
@@ -167,7 +172,7 @@ class ReplaySession(RunSession):
         elif not waiting and self._now is not None and self._now > self._step + spare:
             self._write(Halt("max-steps", replay=self._outcome()))
             self.process.halt()
-        self.process.on_step(self._history.training.steps)
+        self.process.on_step(update.steps)
 
     def _fail(self, where: Literal["gradient", "update"], tensor: Tensor) -> None:
         self._failed_in, name = where, "gradient" if where == "gradient" else "weight"

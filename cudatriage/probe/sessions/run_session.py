@@ -20,7 +20,7 @@ from ..installation import installation
 from ..protocol.records import Suspect
 from ..tensors import NAN, non_finite, worst
 from .audit import Auditor
-from .findings import FindingWriter, may_be_handled
+from .policies import FindingWriter, may_be_handled
 from .session import JobProcess, Session, Update
 
 MOST_SUSPECTS = 300
@@ -46,7 +46,7 @@ class RunSession(Session):
             call_checked.subscribe(self.auditor.count)
             for check in BACKWARD_CHECKS:
                 installation.add_check(check)
-        installation.attach(self)
+        installation.attach(self, self._findings.steps)
         self._trace_if_due()
 
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
@@ -58,7 +58,6 @@ class RunSession(Session):
         self._findings.explain(error)
 
     def batch_added(self, batch: Batch) -> None:
-        self._findings.steps.batch_added(batch)
         if self.auditor is not None:
             self.auditor.batch_delivered(batch)
 
@@ -72,14 +71,10 @@ class RunSession(Session):
             tracer.on_non_finite = self._suspect_output
 
     def before_update(self, weights: list[Tensor]) -> None:
-        self._findings.steps.before_update()
         if self.auditor is not None:
             self.auditor.protect(weights)
         if installation.window.is_whole and self._history.training.non_finite_since is None:
             self._history.trace_gradients(weights, self.note)
-
-    def step_counted(self) -> None:
-        self._findings.steps.after_update()
 
     def after_update(self, update: Update) -> None:
         if update.newly_non_finite is not None:
@@ -87,11 +82,10 @@ class RunSession(Session):
                 self._history.trace_into_weights(update.newly_non_finite.detach(), self.note)
             self._suspect(None, "weights", update.newly_non_finite)
         if update.is_new_step:
-            steps = self._history.training.steps
             if self.auditor is not None:
-                self.auditor.step_done(is_last=steps == self.process.settings.max_steps)
+                self.auditor.step_done(is_last=update.steps == self.process.settings.max_steps)
             self._trace_if_due()
-            self.process.on_step(steps)
+            self.process.on_step(update.steps)
 
     def _suspect_output(self, tensor: Tensor, site: OpSite) -> None:
         """Write down each new line's non-finite output at once: native code can die any moment."""

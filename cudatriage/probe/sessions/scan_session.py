@@ -51,7 +51,7 @@ from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, TokenUse
 from ..scan.trials import Trial
 from ..thread_state import state
-from .findings import may_be_handled
+from .policies import may_be_handled
 from .session import JobProcess, Session, Update
 
 NEW_LOADERS = 12  # after so many, a further one is no reason to give the job more time

@@ -34,11 +34,25 @@ class JobProcess:
 class Update(NamedTuple):
     """What one optimizer's step did."""
 
+    steps: int  # completed so far
     is_new_step: bool = False  # False for one that joins a step, as a GAN's second optimizer does
     newly_non_finite: Tensor | None = None
 
 
-class Session:
+class Listener:
+    """Hears of the job's batches and updates. What it does is not traced, and may fail."""
+
+    def batch_added(self, batch: Batch) -> None:
+        """Hear of a batch, once the history has it."""
+
+    def before_update(self, weights: list[Tensor]) -> None:
+        """Hear that an optimizer is about to use these weights' gradients."""
+
+    def step_counted(self) -> None:
+        """Hear that it has done so."""
+
+
+class Session(Listener):
     """One use of the checks. The installation reads these attributes and calls these methods."""
 
     # How the steps that are likeliest to crash are traced. Only "thorough" keeps large tensors.
@@ -68,17 +82,9 @@ class Session:
     def defer(self, call: Call, needs: list[Requirement]) -> None:
         """Take a call that is not to be judged now."""
 
-    def batch_added(self, batch: Batch) -> None:
-        """Hear of a batch, once the history has it."""
-
-    def before_update(self, weights: list[Tensor]) -> None:
-        """Hear that an optimizer is about to use these weights' gradients."""
-
-    def step_counted(self) -> None:
-        """Hear of an update, where nothing that is done is traced or can fail the job."""
-
     def after_update(self, update: Update) -> None:
-        """Hear that an optimizer has stepped."""
+        """Hear that an optimizer has stepped. This may end the job."""
+        self.process.on_step(update.steps)
 
     def explain(self, error: BaseException) -> None:
         """Look into the error that has ended the job."""

@@ -19,13 +19,13 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+from torch import Tensor
+
 from ..capsule import saved_step
-from ..capsule.saved_step import Moment
+from ..capsule.saved_step import Moment, RandomStates
 from ..explain.lookup import JobHistory
 from ..history.batches import REMEMBERED_BATCHES, Batch
-from ..history.host_weights import HostWeights
-from ..history.random_state import RandomStates
-from ..history.step_readings import SLOTS, largest_magnitude
+from ..history.step_readings import SLOTS, HostWeights, largest_magnitude
 from ..history.training import GradientReading
 from ..protocol.debug_log import tolerated
 from ..protocol.identity import rank_and_world_size
@@ -33,7 +33,7 @@ from ..protocol.late_nan import CONTROL_STEPS, BadStep, Jump
 from ..protocol.pinpoint import Series
 from ..protocol.records import Caution, Finding
 from ..thread_state import run_apart
-from .session import JobProcess
+from .session import JobProcess, Listener
 
 JUMP = 20  # times the largest reading so far
 FEWEST_BEFORE_JUMP, MOST_AFTER_JUMP = 5, 30  # steps
@@ -43,7 +43,7 @@ MOST_REPLAYED = 64  # steps
 CAST_NAN = 2**31 - 1  # a NaN that is cast to an integer may come out as large as this
 
 
-class StepKeeper:
+class StepKeeper(Listener):
     def __init__(
         self, process: JobProcess, history: JobHistory, note: Callable[[str], None]
     ) -> None:
@@ -67,7 +67,7 @@ class StepKeeper:
     def batch_added(self, batch: Batch) -> None:
         self._moments.append(Moment(self._training.steps, self._random.current(), batch))
 
-    def before_update(self) -> None:
+    def before_update(self, weights: list[Tensor]) -> None:
         training = self._training
         if self._read_ahead is None:
             passes = sum(each.name == "loss" for each in training.readings.recent)
@@ -81,7 +81,7 @@ class StepKeeper:
             float(latest.largest)
         self._read_gradients(may_touch_device=True)
 
-    def after_update(self) -> None:
+    def step_counted(self) -> None:
         """With no loader, the random state is all that a step's data can be drawn from again."""
         steps = self._training.steps
         if not self._moments or self._moments[-1].batch is None:
@@ -184,6 +184,8 @@ class StepKeeper:
 
     def _complete(self, finding: Finding) -> Finding:
         pin, facts, is_alive = finding.pinpoint, finding.facts, not finding.facts.from_copy
+        if self._process.settings.replay_of:  # whose steps are not the job's own
+            return finding
         self._read_gradients(may_touch_device=False)
         may_be_cast = self._bad and isinstance(pin.value, int) and abs(pin.value) >= CAST_NAN
         if pin.step is None or not (isinstance(pin.value, str) or may_be_cast):

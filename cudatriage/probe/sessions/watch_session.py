@@ -14,7 +14,6 @@ from ..checks.violation import Call
 from ..context.stack import LiveFrames, failed_stack
 from ..data import fetcher
 from ..explain.post_mortem import NOT_IN_THE_COPIES, about_last_batches, first_bad, investigate_slot
-from ..history.batches import Batch
 from ..history.op_sites import site_here
 from ..history.pinned_memory import allocate
 from ..history.recent_arguments import TOTAL_BYTES, RecentArguments
@@ -22,8 +21,8 @@ from ..installation import installation
 from ..protocol.records import Caution
 from ..startup.device import is_dead
 from ..thread_state import run_apart
-from .findings import FindingWriter
-from .session import JobProcess, Session, Update
+from .policies import FindingWriter
+from .session import JobProcess, Session
 
 # Their kernels read outside a tensor and go on, so the job would not have died there.
 _NEVER_ASSERT = ("ctc_loss", "multilabel_margin_loss")
@@ -44,20 +43,8 @@ class WatchSession(Session):
         self._is_off = self._has_looked = False
 
     def start(self) -> None:
-        installation.attach(self)
+        installation.attach(self, self.findings.steps)
         atexit.register(self._exiting)
-
-    def batch_added(self, batch: Batch) -> None:
-        self.findings.steps.batch_added(batch)
-
-    def before_update(self, weights: list[torch.Tensor]) -> None:
-        self.findings.steps.before_update()
-
-    def step_counted(self) -> None:
-        self.findings.steps.after_update()
-
-    def after_update(self, update: Update) -> None:
-        self.process.on_step(self._history.training.steps)
 
     def policy_for(self, call: Call, stack: LiveFrames) -> Policy | None:
         return None if call.name in _NEVER_ASSERT else self.findings.policy_for(call, stack)

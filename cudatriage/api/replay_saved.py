@@ -1,6 +1,8 @@
-"""`replay RUN_DIR`: starts the job again, and gives it the step that a run or a watch saved."""
+"""`replay`: gives a fresh start of the job its saved step, or runs the op in a capsule again."""
 
 import dataclasses
+import subprocess
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,15 +15,17 @@ from cudatriage.diagnosis.from_runs.replay_verdict import in_words, judged
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Process
 from cudatriage.probe.protocol.late_nan import STEP_PREFIX, Replay
-from cudatriage.probe.protocol.records import Finding
+from cudatriage.probe.protocol.records import Finding, ReplayAnswer
 from cudatriage.probe.protocol.settings import Settings
-from cudatriage.report import NextStep, Report
+from cudatriage.report import Attempt, NextStep, Report, from_plain
 from cudatriage.runner.command import check_command
 from cudatriage.runner.folder import RunFolder
+from cudatriage.runner.probe_start import BLOCKING, answers_in, call_probe
 from cudatriage.runner.record_reader import Records
 from cudatriage.runner.supervisor import Limits
 
 MOST_STEPS = 100  # for a job that never reads the loader whose batches were saved
+TIMEOUT_SECONDS = 300
 
 
 def replay_run(
@@ -123,3 +127,68 @@ def _further(outcome: Replay, command: tuple[str, ...]) -> NextStep:
         return NextStep(text, shell.join(["cudatriage", "watch", "--keep-weights", "--", *command]))
     line = shell.join(["cudatriage", "run", "--trace", "always", "--", *command])
     return NextStep("Only a whole rerun can tell more:", line)
+
+
+def replay_capsule(capsule: Path, device: str, python: str, database: Database) -> Report:
+    """Replay it under a Python that has torch, and report what came of it."""
+    if not capsule.is_file():
+        raise TriageError(f"cannot replay {capsule}: there is no such file")
+    started = time.monotonic()
+    done = _run(python, capsule, device)
+    answer = _answer(done.stdout)
+    if answer.element is None:
+        raise TriageError(f"cannot replay {capsule}: {answer.error or _why(done, python)}")
+    finding = from_plain(Finding, answer.finding)
+    saved, now = ((p.value, p.bad_count, p.limit) for p in (finding.pinpoint, answer.element))
+    if saved != now:
+        raise TriageError(f"cannot replay {capsule}: its tensors do not match its own description")
+    attempt = Attempt(
+        kind="replay",
+        device=answer.device,
+        changes=("CUDA_LAUNCH_BLOCKING=1",) if answer.device == "cuda" else (),
+        outcome="the same element failed the check",
+        detail=_unchecked_result(answer, done.returncode),
+        processes_probed=1,
+        seconds=round(time.monotonic() - started, 1),
+    )
+    report = explain(finding, database)
+    return dataclasses.replace(
+        report,
+        source="replay",
+        inputs=(str(capsule),),
+        pinpoint=dataclasses.replace(finding.pinpoint, capsule=str(capsule)),
+        attempts=(attempt,),
+        environment={"torch": answer.torch},
+    )
+
+
+def _run(python: str, capsule: Path, device: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return call_probe(
+            python, "capsule.replayer", [str(capsule), device], BLOCKING, TIMEOUT_SECONDS
+        )
+    except OSError as error:
+        raise TriageError(f"cannot start {python}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise TriageError(f"the replay did not end within {TIMEOUT_SECONDS} s") from None
+
+
+def _answer(output: str) -> ReplayAnswer:
+    return from_plain(ReplayAnswer, next(reversed(answers_in(output)), {}))
+
+
+def _why(done: subprocess.CompletedProcess[str], python: str) -> str:
+    if "No module named 'torch'" in done.stderr:
+        return f"{python} has no torch. Name an interpreter that has it with --python"
+    last_line = done.stderr.strip().rpartition("\n")[2]
+    return f"{python} ended with status {done.returncode}: {last_line or 'it printed nothing'}"
+
+
+def _unchecked_result(answer: ReplayAnswer, status: int) -> str:
+    if not answer.launched:
+        return (
+            "Unchecked, the op killed the process." if status else "The op was too large to launch."
+        )
+    if answer.launch_error is None:
+        return f"Unchecked, torch lets this input pass in silence on {answer.device}."
+    return f"Unchecked, torch itself says: {answer.launch_error}"

@@ -92,7 +92,7 @@ def equal(left: Tensor, right: Tensor) -> bool:
         return False
     right = on_host(right)
     left = on_host(left).to(right.dtype)
-    return bool(((left == right) | (left.isnan() & right.isnan())).all())
+    return left.equal(right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
 def severity(value: float) -> int:

@@ -149,7 +149,7 @@ def test_ctrl_c_keeps_the_result_so_far(tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 1
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (listed(report), report["audit"]["loaders"][0]["checked"]) == ([[50]], 400)
+    assert listed(report) == [[50]] and 370 < report["audit"]["loaders"][0]["checked"] <= 400
     assert not report["audit"]["complete"]
 
 

@@ -384,3 +384,29 @@ def test_a_loss_that_only_a_late_step_calls_is_reached(tmp_path):
     """
     status, report = scanned(tmp_path, source)
     assert (status, report["pinpoint"]["value"]) == (1, 4)
+
+
+GROWING = """
+rows = [torch.zeros(4 + i // 8, dtype=torch.long) for i in range(160)]
+rows[150][20] = 9
+pad = lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True)
+table = nn.Embedding(5, 2)
+for ids in DataLoader(rows, 4, collate_fn=pad):
+    flat = ids.flatten()
+    sum(table(piece).sum() for piece in {}).backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("pieces", "status", "bad"),
+    [
+        ("(ids[:, at : at + 2] for at in range(0, ids.size(1), 2))", 1, [150]),
+        ("(flat[at : at + 50] for at in range(0, len(flat), 50))", 1, [150]),
+        ("[ids[:, :16]]", 0, []),
+        ("(ids[:, at] for at in range(ids.size(1) - 1))", 3, []),
+        ("ids.split(8, 1)", 3, []),
+    ],
+)
+def test_a_loop_over_pieces_hides_no_part_of_a_longer_batch(tmp_path, pieces, status, bad):
+    done, report = scan(tmp_path, GROWING.format(pieces))
+    assert (done.returncode, listed(report)) == (status, [bad]), done.stderr

@@ -132,3 +132,35 @@ PLACEHOLDERS = """
 @pytest.mark.parametrize(("is_strict", "bad"), [(False, [17, 30]), (True, [17, 25, 30])])
 def test_placeholders_must_agree_with_the_image_as_far_as_the_job_says(tmp_path, is_strict, bad):
     assert listed(scan(tmp_path, PLACEHOLDERS.format(is_strict=is_strict))[1]) == [bad]
+
+
+ROWS = """
+class Rows(Dataset):
+    def __len__(self):
+        return 900
+    def __getitem__(self, i):
+        return {ids}
+
+table = nn.Embedding(10, 2)
+for ids in DataLoader(Rows(), {size}):
+    table({used}).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ids", "size", "used", "bad"),
+    [
+        # Each sample decides its own values, so many batches are checked as one.
+        ("torch.tensor([1, 11, 12] if i in (450, 899) else [1, 2, 3])", 2, "ids - 1", [450, 899]),
+        # Samples of different lengths do not stack, which the job never asks of them.
+        ("torch.full((2 + i % 3,), 10 * (i == 701))", 1, "ids", [701]),
+        # Only within the job's own batch do the ids lie close together.
+        ("torch.tensor([i, i + (50 if i == 700 else 1)])", 2, "ids - ids.min()", [700]),
+    ],
+)
+def test_joining_batches_changes_no_verdict(tmp_path, ids, size, used, bad):
+    _, report = scan(tmp_path, ROWS.format(ids=ids, size=size, used=used))
+    (loader,) = report["audit"]["loaders"]
+    assert ([row["sample"] for row in loader["bad"]], loader["checked"]) == (bad, 900)
+    if used == "ids - 1":
+        assert [(row["value"], row["count"]) for row in loader["bad"]] == [(10, 2)] * 2

@@ -174,9 +174,10 @@ def counted_values(tensor: Tensor, ends: tuple[int, int] | None = None) -> tuple
     low, high = ends or (map(int, torch.aminmax(flat)) if len(flat) else (0, 0))
     if high - low > 2**16:
         return flat.unique(return_counts=True)  # type: ignore[no-any-return]
-    counts = torch.bincount(flat - low)  # many times quicker than sorting
+    start = 0 if 0 <= low <= high <= 2**12 else low  # which spares a large mask a copy
+    counts = torch.bincount(flat - start if start else flat)  # many times quicker than sorting
     present = counts.nonzero()[:, 0]
-    return present + low, counts[present]
+    return present + start, counts[present]
 
 
 def field_name(path: Path) -> str:

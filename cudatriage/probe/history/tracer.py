@@ -146,7 +146,7 @@ class Tracer:
         is_view = traits(op).always_views and not self.finds_non_finite
         if is_view and self._safely(self._skips_view, op, args):
             return op(*args, **kwargs)
-        if self.log.only_constants and torch_compat.backward_pass_id() != -1:
+        if self.log.only_constants and self._safely(self._is_update, op, args):
             result = op(*args, **kwargs)
             self._safely(self._mark_gradients, op, result)
             return result
@@ -167,8 +167,17 @@ class Tracer:
             self._stop()
         return result
 
+    def _is_update(self, op: Op, args: tuple[Any, ...]) -> bool:
+        """Whether an op is part of backward, or an optimizer's work on a weight and its state."""
+        if torch_compat.backward_pass_id() != -1:
+            return True
+        tensors = list(tensors_in(args, {})) if state.open_steps else []
+        if not tensors or torch.is_grad_enabled() or not all(map(is_dense, tensors)):
+            return False
+        return all(self._version_of(each).lineage == OPAQUE for each in tensors)
+
     def _mark_gradients(self, op: Op, result: Any) -> None:
-        """No recipe passes through backward, so all that its ops need is to be known as opaque."""
+        """No recipe passes through an update, so its results need only be known as opaque."""
         for tensor in filter(is_dense, tensors_in((result,), {})):
             version = self.log.version(tensor)
             if version.writer is None and not version.from_batch and not version.makers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ..data.sample_reads import source_to_list
 from ..history.field_ranges import MARKERS, ValueCounts, field_kind, is_integer, notable_values
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
-from ..protocol.pinpoint import SampleSource
+from ..protocol.pinpoint import Number, SampleSource
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
@@ -65,6 +65,43 @@ class BatchVerdict:
     first_fields: Fields | None = None  # of a stream's first batch
     is_last: bool = False  # the stream raised an error here
 
+    @classmethod
+    def counting(
+        cls, count: int, fields: Fields, needs: list[Requirement | None], failed: Container[int]
+    ) -> BatchVerdict:
+        """Begin a verdict with the values of a batch's fields and of its checked indices."""
+        verdict = cls(count)
+        for path, tensor in fields.items():
+            verdict.loaded_bytes += tensor.nbytes
+            if is_integer(tensor) and tensor.numel():
+                verdict.notable.setdefault(field_kind(path), set()).update(notable_values(tensor))
+                verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0
+        for position, need in enumerate(needs):
+            if need is not None and need.limit:
+                verdict.counts[position] = ValueCounts.of(need, may_be_bad=position in failed)
+                if need.tensor.numel() != count:
+                    verdict.has_long_rows.add(position)
+        return verdict
+
+    @classmethod
+    def joined(cls, parts: Iterable[BatchVerdict]) -> BatchVerdict:
+        whole = cls(0)
+        for part in parts:
+            whole.count += part.count
+            whole.bad += part.bad
+            whole.skipped += part.skipped
+            whole.loaded_bytes += part.loaded_bytes
+            for path, values in part.notable.items():
+                whole.notable.setdefault(path, set()).update(values)
+                whole.widths[path] = max(whole.widths.get(path, 0), part.widths[path])
+            for check, counts in part.counts.items():
+                whole.counts.setdefault(check, ValueCounts()).update(counts)
+            whole.has_long_rows |= part.has_long_rows
+            whole.examples |= part.examples
+            whole.suspects |= part.suspects
+            whole.sample_check = whole.sample_check or part.sample_check
+        return whole
+
 
 @dataclass
 class BatchChecker:
@@ -74,6 +111,7 @@ class BatchChecker:
     checks: list[MetCheck]
     recipe: Recipe  # with an argument for each of those
     is_stream: bool = False
+    keeps_rows_apart: bool = False  # so `check` may be given several batches at once
     measures_lengths: bool = False
     found: collections.Counter[Kind] = field(default_factory=collections.Counter)
     sourceless: int = 0  # bad samples since the last that had a file or a row to name
@@ -105,34 +143,37 @@ class BatchChecker:
         return dataclasses.replace(verdict, count=len(indices), bad=errors + verdict.bad)
 
     def check(self, samples: list[Any], indices: list[int]) -> BatchVerdict:
-        verdict = BatchVerdict(len(indices))
+        is_wide = self.keeps_rows_apart and len(samples) > self.batch_size
         try:
             fields, needs = self.requirements(samples)
         except CannotFetch:
             raise
         except Exception as error:
+            if is_wide:
+                return self._in_parts(samples, indices, self.batch_size)
             return self._uncollated(samples, indices, error)
-        for path, tensor in fields.items():
-            verdict.loaded_bytes += tensor.nbytes
-            if is_integer(tensor) and tensor.numel():
-                verdict.notable.setdefault(field_kind(path), set()).update(notable_values(tensor))
-                verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0
-        failed = {}
-        for position, need in enumerate(needs):
-            is_bad = need is not None and bool(broken([need]))
-            if need is not None and is_bad:
-                failed[position] = need
-            if need is not None and need.limit:
-                verdict.counts[position] = ValueCounts.of(need, may_be_bad=is_bad)
-                if need.tensor.numel() != len(samples):
-                    verdict.has_long_rows.add(position)
-        verdict.skipped = len(indices) if None in needs and not failed else 0
-        if failed:
+        failed = {at: need for at, need in enumerate(needs) if need and broken([need])}
+        is_by_row = self.keeps_rows_apart and None not in needs
+        is_by_row &= all(self.checks[at].reads for at in failed)
+        if is_wide and not is_by_row:
+            return self._in_parts(samples, indices, self.batch_size)
+        verdict = BatchVerdict.counting(len(indices), fields, needs, failed)
+        is_partial = (None in needs and not failed) or self.recipe.missed_a_part
+        verdict.skipped = len(indices) if is_partial else 0
+        if is_by_row:
+            for at, position, value, count in _bad_rows(failed, len(samples)):
+                row = BadSample(_number(indices[at]), position, value, count)
+                self._add(verdict, row, [indices[at]], [samples[at]])
+        elif failed:
             self._blame(verdict, samples, indices, failed, is_whole=None not in needs)
         self._check_samples(verdict, samples, indices)
         if self.measures_lengths:
             verdict.lengths = list(zip(map(_length, samples), indices))
         return verdict
+
+    def _in_parts(self, samples: list[Any], indices: list[int], size: int) -> BatchVerdict:
+        parts = (slice(at, at + size) for at in range(0, len(samples), size))
+        return BatchVerdict.joined(self.check(samples[each], indices[each]) for each in parts)
 
     def collated(self, samples: list[Any]) -> Any:
         if self.collate is default_collate:
@@ -221,14 +262,11 @@ class BatchChecker:
             return BatchVerdict(
                 1, [self._sourced(BadSample(_number(indices[0]), error=described(error)))]
             )
-        parts = [self.check([sample], [index]) for sample, index in zip(samples, indices)]
-        bad = [row for part in parts for row in part.bad]
-        if not any(row.error for row in bad):
+        verdict = self._in_parts(samples, indices, 1)
+        if not any(row.error for row in verdict.bad):
             text = f"The batch that starts at sample {indices[0]} raised {described(error)}"
-            bad.append(BadSample(None, error=text))
-        examples = {key: value for part in parts for key, value in part.examples.items()}
-        suspects = {key: value for part in parts for key, value in part.suspects.items()}
-        return BatchVerdict(len(indices), bad, examples=examples, suspects=suspects)
+            verdict.bad.append(BadSample(None, error=text))
+        return verdict
 
     def _add(self, verdict: BatchVerdict, row: BadSample, indices: list[int], samples: Any) -> None:
         assert row.check is not None
@@ -270,6 +308,18 @@ def described(error: BaseException) -> str:
 def _row(index: int | None, position: int, need: Requirement) -> BadSample:
     value = number((need.tensor[first_true(need.bad)] if need.total is None else need.total).item())
     return BadSample(_number(index), position, value, _count(need))
+
+
+def _bad_rows(failed: dict[int, Requirement], rows: int) -> list[tuple[int, int, Number, int]]:
+    """For each row and check that it fails: both positions, the first bad value and their count."""
+    found = []
+    for position, need in failed.items():
+        bad = need.bad.reshape(rows, -1)
+        at = bad.any(1).nonzero()[:, 0]
+        values = need.tensor.reshape(rows, -1)[at, bad[at].byte().argmax(1)].tolist()
+        counts = bad[at].count_nonzero(1).tolist()
+        found += [(n, position, number(v), c) for n, v, c in zip(at.tolist(), values, counts)]
+    return sorted(found, key=operator.itemgetter(0))
 
 
 def _count(need: Requirement) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from ..checks.requirement import Requirement
 from ..checks.violation import KernelRequirement
+from ..context.stack import source_line
 from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits
@@ -21,6 +22,9 @@ from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Size, Step
 _TAKES_SIZES = re.compile(
     r"(?:unsafe_)?view|reshape|expand|slice|narrow|arange|repeat|(?:new_)?(?:zeros|ones|full|empty)"
 )
+_TAKE_PIECES = ("slice", "select", "split", "unsafe_split", "unbind")
+_TRUNCATES = re.compile(r"[\[,]\s*\d*\s*:\s*[\w(]|narrow\(.*\b0\s*,[^,]*\)")
+_STARTS_AT_A_VARIABLE = re.compile(r"[\[,]\s*[A-Za-z_][^\[\],:]*:[^\[\]]*\]")
 _NO_SIZES = ("dim", "fill_value", "step")
 # Their rules are more than a range.
 _NOT_A_RANGE = ("ctc_loss", "multilabel_margin_loss", "multinomial")
@@ -151,10 +155,15 @@ class Cutter:
             for name, value in record.arguments.items()
             if name != "pin_memory"
         }
+        length = None
+        if kind.name in _TAKE_PIECES and self._sources(tensors, []).values:
+            length = record.arguments["self"].geometry.shape[record.arguments.get("dim", 0)]
+            if kind.name == "slice" and _is_last_window(record, length):
+                arguments["end"] = None
         needs = self._needs([*tensors, *(size.ref for size in sizes)])
         self._step_sources[record.serial] = self._sources(tensors, sizes)
         self._steps[record.serial] = Step(
-            record.serial, str(record.op), arguments, needs, bool(kind.written), record.site
+            record.serial, str(record.op), arguments, needs, bool(kind.written), record.site, length
         )
 
     def _value(self, ref: Ref) -> Any:
@@ -237,6 +246,19 @@ def is_replayable(ref: Ref, op: str, need: Requirement) -> bool:
     """Whether a check is a plain range, on a tensor that needs neither weights nor chance."""
     is_range = need.total is None and need.family != "size-mismatch" and op not in _NOT_A_RANGE
     return is_range and not isinstance(need, KernelRequirement) and not ref.lineage.is_opaque
+
+
+def _is_last_window(record: LoggedOp, length: int) -> bool:
+    """Whether a slice reaches the end, and is one of a loop's and not a truncation.
+
+    `labels[start : start + 512]` and `labels[:512]` are the same op in a short batch, so the source
+    decides. In a longer batch the loop would go on, so the recipe's last window takes all the rest.
+    """
+    file, line = (record.site.library or (record.site.file, record.site.line))[:2]
+    code, end = source_line(file or "", line), record.arguments.get("end")
+    if end is None or end < length or code is None:
+        return False
+    return bool(_STARTS_AT_A_VARIABLE.search(code) or not _TRUNCATES.search(code))
 
 
 def _is_known(item: Any) -> bool:

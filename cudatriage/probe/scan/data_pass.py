@@ -37,6 +37,8 @@ ENOUGH_DRAWS, MOST_DRAWS = 100, 200  # of each sample; 100 miss a fault of 1 in 
 BATCHES_ASKED_OF_CHANCE = 64
 TRIED_AT_EACH_END = 3
 MOST_BATCHES = 2000  # remembered for one value
+JOINED_SAMPLES, JOINED_BYTES = 1024, 2**20  # at most, in the batches that are checked as one
+JOINED_SHARE = 16  # of the batches before them, so that a scan that is stopped loses little
 
 
 class Unusual(NamedTuple):
@@ -100,9 +102,19 @@ class DataPass:
         self.needs_this_process = False
         self.started_elsewhere = False  # a stream did not begin as it had for the job
         self._skipped = self._searches = 0
+        self._most_joined, self._groups = 1, list[range]()  # the batches behind each verdict
         self._longest: list[tuple[int, Any]] = []
         is_packed = draws and draws.is_shuffled and draws.own_batches is None
         checker.measures_lengths = bool(is_packed) and checker.collate is not default_collate
+
+    def learn_layout(self, shown: Fields) -> None:
+        """Check many small batches as one, if a real step's batch shows that to be the same."""
+        checker, draws = self.checker, self.draws
+        is_stacked = checker.collate is default_collate and bool(shown)
+        checker.keeps_rows_apart = is_stacked and checker.recipe.keeps_rows_apart(shown)
+        if checker.keeps_rows_apart and draws is not None and draws.own_batches is None:
+            size = 1 + sum(each.nbytes for each in shown.values())
+            self._most_joined = min(JOINED_SAMPLES // checker.batch_size, JOINED_BYTES // size)
 
     def run(self, most_batches: int | None, loaded: list[Any], first: Fields | None) -> None:
         """Check all the data. The job itself has `loaded` some samples, and began with `first`."""
@@ -139,9 +151,14 @@ class DataPass:
         return contextlib.closing(fetcher.stream(read, self.needs_this_process))
 
     def _over_dataset(self, draws: Draws, most_batches: int | None) -> None:
-        numbers = draws.batches[:most_batches]
-        is_whole = len(numbers) == len(draws.batches)
-        batches = map(draws.batch, itertools.cycle(numbers))
+        wanted = draws.batches[:most_batches]
+        is_whole = len(wanted) == len(draws.batches)
+        start = 0
+        while start < len(wanted):
+            size = max(1, min(self._most_joined, start // JOINED_SHARE))
+            self._groups.append(wanted[start : (start := start + size)])
+        numbers = range(len(self._groups))
+        batches = map(self.keys, itertools.cycle(numbers))
         asked = min(len(numbers), BATCHES_ASKED_OF_CHANCE)
         read = functools.partial(reading.over_dataset, self._loader, self.checker, batches, asked)
         first_draws, is_random = [], False
@@ -155,11 +172,16 @@ class DataPass:
                     zip(itertools.cycle(first_draws), verdicts), len(numbers), is_random
                 )
         if not is_whole:
-            self.left_out.append(f"all of {{}} after {len(numbers):,} batches (see --max-batches)")
+            self.left_out.append(f"all of {{}} after {len(wanted):,} batches (see --max-batches)")
         if draws.has_more:
             self.left_out.append("samples of {} that its sampler draws only rarely")
         if self._longest and not self.examples:
             self._pack_the_longest()
+
+    def keys(self, number: int) -> list[Any]:
+        """The samples that a verdict was on: those of one batch, or of several that were joined."""
+        assert self.draws is not None
+        return [key for batch in self._groups[number] for key in self.draws.batch(batch)]
 
     def _draw_again(
         self, later: Iterator[tuple[int, BatchVerdict]], batches: int, is_random: bool

@@ -102,7 +102,12 @@ def _reproduced(checks: list[MetCheck], level: int, recordings: list[Recording])
                 else:
                     del agreeing[check]
     enough = max(1, min(2, sum(not recording.failed for recording in recordings)))
-    return [check for check, count in agreeing.items() if count >= enough]
+    # The last pieces of a loop are only in the longest batch, and the earlier ones vouch for them.
+    places = {check.key[:-1] for check, count in agreeing.items() if count >= enough}
+    is_vouched_for = {
+        each: each.key[:-1] in places and each.need.low is not None for each in checks
+    }
+    return [each for each, count in agreeing.items() if count >= enough or is_vouched_for[each]]
 
 
 def _alike(replayed: Requirement, real: Requirement) -> bool:
@@ -110,7 +115,9 @@ def _alike(replayed: Requirement, real: Requirement) -> bool:
         return False
     if real.total is not None and replayed.high != real.high:
         return False
-    if not real.tensor.is_floating_point():  # the same integers break the same rule alike
-        return replayed.tensor.dtype is real.tensor.dtype and replayed.tensor.equal(real.tensor)
+    if replayed.tensor.dtype is real.tensor.dtype and replayed.tensor.equal(real.tensor):
+        return True  # the same values break the same rule alike
+    if not real.tensor.is_floating_point():
+        return False
     close = replayed.tensor.float().isclose(real.tensor.float(), ROUNDING, ROUNDING, True)
     return bool(close.all()) and bool((replayed.bad == real.bad).all())

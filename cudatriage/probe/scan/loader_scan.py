@@ -178,6 +178,7 @@ class LoaderScan:
         self.status.running = True
         try:
             self.report()
+            done.learn_layout(self.shown[0].copies if self.shown else {})
             done.run(most_batches, self.loaded, self.first_fields)
             self._finish_pass(done, loader, numbers)
             counted = self._add_censuses(done, numbers, list(rows.values()))
@@ -216,14 +217,17 @@ class LoaderScan:
             if verdict.sample_check and len(numbers) == done.checker.sample_check:
                 numbers.append(self._number(None, None, verdict.sample_check))
             self.status.checked = max(self.status.checked, done.checked)
+            has_positions = self._has_positions(done)
             for row in verdict.bad:
                 number = None if row.check is None else numbers[row.check]
                 identity = row.sample, number, row.error, row.value if row.sample is None else None
                 if identity not in self._rows or (row.sample is None and verdict.count):
                     self._rows.add(identity)
                     rows[len(self._samples)] = row
-                    sample = row.sample if self._has_positions(done) else None
-                    self.add_rows([dataclasses.replace(row, sample=sample, check=number)])
+                    sample = row.sample if has_positions else None
+                    if (sample, number) != (row.sample, row.check):
+                        row = dataclasses.replace(row, sample=sample, check=number)
+                    self.add_rows([row])
             self._bar.show(done.checked, len(rows))
             if time.monotonic() - reported_at > REPORT_SECONDS:
                 reported_at = time.monotonic()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
+import platform
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,8 @@ from .batch_check import BatchChecker, BatchVerdict
 from .draws import Draws
 from .generators import Generated
 from .learning import Learned
+
+_KEPT_WHEN_FREE, _MOST_MAPPINGS = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
 
 
 def checker_for(
@@ -66,6 +70,7 @@ def over_dataset(
 ) -> Iterator[BatchVerdict]:
     """Check these batches. The first `asked` also tell whether loading drew a random number."""
     verdicts, workers = _Verdicts(checker), _workers(loader)
+    _reuse_memory()
     tasks = ((keys, at < asked) for at, keys in enumerate(batches))
     if not workers:
         return map(verdicts.__getitem__, tasks)
@@ -106,6 +111,13 @@ def _start_worker(loader: Any, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", loader.dataset)  # as the job's code expects
     if loader.worker_init_fn is not None:
         loader.worker_init_fn(worker)
+
+
+def _reuse_memory() -> None:
+    """Have glibc keep what a batch frees. Fresh pages for a large one cost more than its checks."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MOST_MAPPINGS, 0)
+        ctypes.CDLL(None).mallopt(_KEPT_WHEN_FREE, 2**29)
 
 
 def _random_state() -> tuple[Any, ...]:

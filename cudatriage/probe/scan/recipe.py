@@ -15,6 +15,7 @@ batch, so it is kept as "the width of the tokens". That is a guess, and `learnin
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
@@ -28,13 +29,14 @@ from torch import Tensor
 
 from ..checks.requirement import Requirement
 from ..history.op_log import OpSite
-from ..history.op_traits import as_call, outputs_of
+from ..history.op_traits import as_call, outputs_of, traits
 from ..tensors import Path, map_arguments
 from ..torch_compat import Op
 
 # Which sizes follow the batch. A slice's end may be a fixed truncation, so it is the least sure.
 LITERAL, MOST_SIZES, ALL_SIZES = range(3)
 Fields = dict[Path, Tensor]
+_KEEP_THE_ORDER = ("view", "unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach")
 RunOp = Callable[[Op, tuple[Any, ...], dict[str, Any], OpSite], Any]
 
 
@@ -84,6 +86,7 @@ class Step:
     needs: frozenset[int]  # the steps that made its inputs, or last wrote to them
     writes: bool  # in place
     site: OpSite
+    length: int | None = None  # for one that takes a piece: of the dimension that it was cut from
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,8 @@ class Recipe:
         self._writes = any(step.writes for step in steps)
         program: list[Step | Argument] = [*steps, *arguments]
         self._program = sorted(program, key=lambda each: each.serial)
+        self._pieces = _pieces_of_loops(steps)
+        self.missed_a_part = False  # of the latest batch, as the job's loop would have gone on
 
     def run(self, fields: Fields, run_op: RunOp | None = None) -> list[Requirement | None]:
         """Make each argument from this batch, with its requirement. None where an op failed.
@@ -171,7 +176,57 @@ class Recipe:
                     found[each] = replay.requirement(each)
             except (LookupError, RuntimeError):  # a bad index, or a batch of another shape
                 continue
+        self.missed_a_part = any(map(replay.is_longer, self._pieces))
         return [found.get(each) for each in self.arguments]
+
+    def keeps_rows_apart(self, fields: Fields) -> bool:
+        """Whether each sample of a stacked batch decides its own share of every checked value.
+
+        `labels - 1` keeps them apart, and `labels - labels.min()` does not. Where this holds, many
+        batches can be checked as one, and the place of a bad element names its sample.
+        """
+        arguments = self.arguments
+        steps = (step for each in arguments if each.reads for step in each.steps)
+        if any(each.limit or each.supply for each in arguments) or not all(map(_by_row, steps)):
+            return False
+        if not all(each.dim() for each in fields.values()):
+            return False
+        one, two = (
+            self.run({path: torch.cat([each[:1]] * rows) for path, each in fields.items()})
+            for rows in (1, 2)
+        )
+        for argument, single, double in zip(arguments, one, two):
+            if single is None or double is None:
+                return False
+            if argument.reads and double.tensor.numel() != 2 * single.tensor.numel():
+                return False
+            if not argument.reads and not double.tensor.unique().equal(single.tensor.unique()):
+                return False
+        return True
+
+
+def _pieces_of_loops(steps: set[Step]) -> list[Step]:
+    """The steps by which the job goes through a tensor piece by piece, as in `ids[:, t]`.
+
+    A recipe has only as many pieces as its real step had, which is too few for a longer batch.
+    """
+    by_place = collections.defaultdict(list)
+    for step in (each for each in steps if each.length is not None):
+        by_place[step.op, step.site.file, step.site.line, step.site.library].append(step)
+    return [
+        alike[0]
+        for (op, *_), alike in by_place.items()
+        if len(alike) > 2 or "split" in op or "unbind" in op
+        if not any(each.arguments.get("end", 0) is None for each in alike)  # which takes the rest
+    ]
+
+
+def _by_row(step: Step) -> bool:
+    """Whether an op leaves every element among those of its own row."""
+    kind = traits(op_named(step.op))
+    if kind.name in ("slice", "select"):
+        return bool(step.arguments.get("dim", 0) > 0)
+    return kind.elementwise or kind.name in _KEEP_THE_ORDER
 
 
 class _Replay:
@@ -189,6 +244,13 @@ class _Replay:
         args, kwargs = as_call(op, given)
         result = self._run_op(op, args, kwargs, step.site) if self._run_op else op(*args, **kwargs)
         self.outputs[step.serial] = outputs_of(op, given, result)
+
+    def is_longer(self, step: Step) -> bool:
+        """Whether the step had more to cut its piece from than the real step had."""
+        if step.serial not in self.outputs:
+            return False
+        whole = self._value(step.arguments["self"])
+        return bool(whole.size(step.arguments.get("dim", 0)) > step.length)
 
     def requirement(self, argument: Argument) -> Requirement:
         tensor = self._value(argument.value)

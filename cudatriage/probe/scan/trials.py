@@ -141,7 +141,7 @@ class Trials:
         """From within the fetcher: the samples that have this value, and are not yet settled."""
         checker = self._pass.checker
         for batch in unusual.batches:
-            for index in sorted(set(self._pass.draws.batch(batch)) - self._settled):
+            for index in sorted(set(self._pass.keys(batch)) - self._settled):
                 with tolerated("load a sample for a trial"):  # the pass has listed it
                     fields = checker.fields([fetcher.fetch(checker.dataset, index)])
                     tensors = [t for path, t in fields.items() if field_kind(path) == unusual.path]

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -405,6 +406,9 @@ class ScanSession(Session):
                     stack.enter_context(context())
                 if is_pass:
                     stack.enter_context(without_indexing_mode())
+                    # Or each collection would visit all of torch's objects, and copy their pages.
+                    gc.freeze()
+                    stack.callback(gc.unfreeze)
                 yield
         except KeyboardInterrupt:
             self._is_over = True

@@ -54,6 +54,13 @@ CASES = {
         "Raise num_classes from 4 to at least 5",
         ("Rows(), 4", "Rows(), 5"),
     ),
+    "a count with something taken off": (
+        classifier(
+            "i % 6", "kinds = {rows[i].item(): 0 for i in range(9)}\nnum_classes = len(kinds) - 2"
+        ),
+        "Remove the subtraction of 2 at train.py:",
+        ("len(kinds) - 2", "len(kinds)"),
+    ),
     "a larger label later on": (
         classifier("i % 5 if i < 300 else 6"),
         "at least 7",

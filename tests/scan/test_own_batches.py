@@ -64,6 +64,7 @@ def test_the_bad_rows_are_listed_without_training_on_them(tmp_path, name):
     done, report = scan(tmp_path, DATA + loop, "--max-idle", "0")
     assert (done.returncode, listed(report)) == (1, [expected]), done.stderr
     assert "whatever the job does later" in report["audit"]["left_out"][-1]
+    assert report["pinpoint"]["dataset"]["file"] is None  # and so no file of the probe's
     values = {row["sample"]: row["value"] for row in report["audit"]["loaders"][0]["bad"]}
     assert (values[7], values[411]) == (-1, 50)
 

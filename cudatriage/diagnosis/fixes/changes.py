@@ -11,6 +11,7 @@ words, and raising `num_classes` to 6 is not.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
@@ -158,6 +159,8 @@ def raise_limit(found: Mismatch) -> ProposedChange:
         _raising(found, setting, new) if setting else _raising_unknown(found, needed),
         new,
     )
+    if setting is not None and setting.kind == "count" and found.limit < needed <= setting.value:
+        change = ProposedChange("set-limit", _keeping_the_count(found, setting), new)
     takes_labels = setting is None and terms.library == "transformers" and terms.is_given_label
     return dataclasses.replace(
         change,
@@ -186,6 +189,16 @@ def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
         f"Raise {name} from {setting.value} to at least {new}"
         f"{'' if setting.typed else at}{void if setting.overwrites else ''}"
     )
+
+
+def _keeping_the_count(found: Mismatch, setting: LimitSetting) -> str:
+    """The count is large enough, and the job takes something from it on its way to the layer."""
+    taken = setting.value - found.limit
+    lines = (
+        each for each in found.pin.limit_origin if re.search(rf"-=?\s*{taken}\b", each.code or "")
+    )
+    at = next((f" at {short_place(each)}" for each in lines), "")
+    return f"Remove the subtraction of {taken}{at}, so that the size is {setting.value}"
 
 
 def _raising_unknown(found: Mismatch, needed: int) -> str:

@@ -138,6 +138,8 @@ def unwrap(dataset: Any, index: int | None) -> tuple[Any, int | None]:
 
 
 def _definition(dataset: Any) -> Dataset:
+    if isinstance(own := attributes(dataset).get("stands_for"), Dataset):  # one of a scan's making
+        return own
     method = "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__"
     code = getattr(inspect.unwrap(getattr(type(dataset), method)), "__code__", None)
     name = type(dataset).__name__

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +19,13 @@ from typing import Any
 from torch.utils import data
 
 from .. import torch_compat
+from ..context.job_objects import JobObjects
+from ..context.stack import is_user, job_stack
 from ..data import fetcher
 from ..data.datasets import size_of
 from ..libraries.adapters import WRAP_SAMPLERS
 from ..protocol.identity import rank_and_world_size
+from ..protocol.pinpoint import Dataset
 
 SAMPLING_SECONDS = 5.0
 QUIET_ROUNDS = 3  # in a row with no new sample, after which a random sampler is taken to have none
@@ -66,6 +70,17 @@ class OwnLoader(data.DataLoader[Any]):
     name = ""
     draws: Draws | None = None  # None for a stream
     limits: Sequence[str] = ()  # for the report
+
+    def set_name(self, sources: Sequence[Any], others: Sequence[OwnLoader], kind: str = "") -> None:
+        """Name it by the job's variables, such as "X, Y", or else by its `kind` and its line."""
+        stack = job_stack()
+        job, frame = JobObjects.of(stack, []), next(filter(is_user, stack))
+        names: list[Any] = [job.name_of(each) for each in sources]
+        self.name = ", ".join(names) if all(names) else kind or "the slices"
+        is_unclear = not (all(names) or kind) or self.name in [each.name for each in others]
+        vars(self.dataset)["stands_for"] = Dataset(self.name)
+        if is_unclear:
+            self.name += f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
     def is_harmless(self, sample: int, has_finished: bool) -> bool:
         """Whether the job's own steps have shown that this sample cannot make it fail."""

@@ -74,9 +74,9 @@ class Generated(IterableDataset[Any]):
 class _Stream(OwnLoader):
     dataset: Generated
 
-    def __init__(self, dataset: Generated, first: list[Tensor], name: str) -> None:
+    def __init__(self, dataset: Generated, first: list[Tensor]) -> None:
         super().__init__(dataset, len(first[0]) if dataset.has_rows else None)
-        self.name, self.limits = name, [_NUMBERING]
+        self.limits = [_NUMBERING]
         self.steps: list[tuple[int, Any]] = []  # the end of each batch, with its Recording if any
 
     def is_harmless(self, sample: int, has_finished: bool) -> bool:
@@ -157,7 +157,8 @@ class Generators:
         if this.stream is None:
             dataset = Generated(_generator_of(frame) if this.live is None else this.live, batch)
             name = frame.f_code.co_name + "()" if this.live is None else type(this.live).__name__
-            this.stream = _Stream(dataset, this.first, name)
+            this.stream = _Stream(dataset, this.first)
+            this.stream.set_name([dataset.live], self.streams, name)
             self.streams.append(this.stream)
             self._add(this.stream, this.first, None)
         if is_batch:

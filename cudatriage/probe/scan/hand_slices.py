@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from torch.utils.data import TensorDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_compat
-from ..context.job_objects import JobObjects, is_a
+from ..context.job_objects import is_a
 from ..context.stack import LiveFrames, is_user, job_stack, package_of
 from ..history.field_ranges import is_integer
 from ..protocol.debug_log import tolerated
@@ -179,10 +178,11 @@ class HandSlices:
         if not torch.isin(last.rows, keys).all():  # the same code has gone on to another split
             return None
         is_in_order = isinstance(key, slice) and tensor is taken.stored()
-        self.loops.append(_Loop(self._beside(last), keys.unique(), is_in_order))
-        self.loops[-1].name = _name(self.loops[-1], job_stack())
-        self.loops[-1].limits = [_EVERY_ROW] if pool is None else []
-        return self.loops[-1]
+        loop = _Loop(self._beside(last), keys.unique(), is_in_order)
+        loop.set_name(loop.dataset.tensors, self.loops)  # type: ignore[attr-defined]
+        loop.limits = [_EVERY_ROW] if pool is None else []
+        self.loops.append(loop)
+        return loop
 
     def _pool_of(self, asked: Any) -> Tensor | None:
         """The list of row numbers that the job has just cut these from, as from a permutation."""
@@ -239,11 +239,3 @@ def _plain(key: Any) -> Any:
 
 def _writes(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(torch_compat.write_count(tensor))
-
-
-def _name(loop: _Loop, stack: LiveFrames) -> str:
-    """Name a loop by its tensors, such as "X, Y". The fields of its batches are in that order."""
-    job, frame = JobObjects.of(stack, []), next(filter(is_user, stack))
-    names: list[Any] = [job.name_of(each) for each in loop.dataset.tensors]  # type: ignore[attr-defined]
-    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return ", ".join(names) if all(names) else f"the tensors sliced at {place}"

@@ -36,7 +36,7 @@ class Rows(torch.utils.data.Dataset):
         return torch.tensor(numpy.array(image)).permute(2, 0, 1) / 255, i % 10
 
 
-if kind == "text":
+if kind in ("text", "sliced"):
     layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
     model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(64 * 128, 10))
 elif kind == "masks":
@@ -44,7 +44,14 @@ elif kind == "masks":
 else:
     model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.Flatten(), nn.Linear(256, 10))
 optimizer = torch.optim.Adam(model.parameters())
-for x, y in torch.utils.data.DataLoader(Rows(), 4 if kind == "masks" else 32, shuffle=True):
+if kind == "sliced":
+    X, Y = torch.randint(1000, (size, 64)), torch.arange(size) % 10
+    Y[::5000] = -1
+    batches = ((X[rows], Y[rows]) for rows in torch.randperm(size).split(32))
+    print(0, flush=True)
+else:
+    batches = torch.utils.data.DataLoader(Rows(), 4 if kind == "masks" else 32, shuffle=True)
+for x, y in batches:
     if work != "load":
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
@@ -52,6 +59,7 @@ for x, y in torch.utils.data.DataLoader(Rows(), 4 if kind == "masks" else 32, sh
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 SCAN = [sys.executable, "-m", "cudatriage", "scan", "--"]
+IDLE_SCAN = [*SCAN[:-1], "--max-idle=0", "--"]
 TEXTS, IMAGES, MASKS, SHARE_TRAINED = 50_000, 4_000, 48, 50
 
 
@@ -80,13 +88,15 @@ def main() -> None:
         print(f"  peak memory {peak:.0f} MB, and {larger_peak:.0f} MB at ten times the samples")
         scan = measure(folder, SCAN, "text", TEXTS, "bad")[0] - start
         print(f"  with every fifth sample bad {scan:.1f} s, {epoch / scan:.0f} times faster")
-        for name, tool, work in (
-            ("loader", [], "load"),
-            ("epoch", [], "train"),
-            ("scan", SCAN, "train"),
-        ):
-            seconds, peak = measure(folder, tool, "masks", MASKS, work)
-            print(f"masks: the {name} {seconds - start:.1f} s and {peak:.0f} MB")
+        runs = {"loader": ([], "load"), "epoch": ([], "train"), "scan": (SCAN, "train")}
+        masks = {
+            name: measure(folder, each[0], "masks", MASKS, each[1]) for name, each in runs.items()
+        }
+        for name, (seconds, peak) in masks.items():
+            times = f"{seconds / masks['loader'][0]:.2f} and {peak / masks['loader'][1]:.2f} times"
+            print(f"masks, with start-up: the {name} {seconds:.1f} s and {peak:.0f} MB, or {times}")
+        scan = measure(folder, IDLE_SCAN, "sliced", TEXTS, "bad")[0] - start
+        print(f"text, sliced by hand: {scan:.1f} s, with the job stopped as soon as it is idle")
         bare = measure(folder, [], "images", IMAGES, "load")[0] - start
         scan = measure(folder, SCAN, "images", IMAGES, "train")[0] - start
         print(f"images: the bare loader {bare:.1f} s, a scan {scan:.1f} s: {scan / bare:.2f} times")

@@ -103,3 +103,19 @@ print("sum", int(out.sum()))
     done, report = scan(tmp_path, DATA + SMALL + loop)
     assert "sum 32" in done.stdout
     assert report["audit"]["loaders"][0]["name"] == "X, Y"
+
+
+def test_a_row_of_tokens_that_windows_are_cut_from_is_read_whole(tmp_path):
+    source = """
+    text = torch.arange(50_000) * 37 % 50
+    text[[30_000, 49_000]] = 50
+    table = nn.Embedding(50, 3)
+    optimizer = torch.optim.SGD(table.parameters(), 0.1)
+    while True:
+        starts = torch.randint(len(text) - 16, (3,))
+        table(torch.stack([text[at : at + 16] for at in starts])).sum().backward()
+        optimizer.step()
+    """
+    done, report = scan(tmp_path, source, "--max-idle", "0")
+    assert (done.returncode, listed(report)) == (1, [[30_000, 49_000]]), done.stderr
+    assert report["pinpoint"]["source"]["entries"] == ["text[30000]"]

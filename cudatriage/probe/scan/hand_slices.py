@@ -25,7 +25,7 @@ from torch.utils.data import TensorDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_compat
-from ..context.job_objects import is_a
+from ..context.job_objects import JobObjects, is_a
 from ..context.stack import LiveFrames, is_user, job_stack, package_of
 from ..history.field_ranges import is_integer
 from ..protocol.debug_log import tolerated
@@ -33,6 +33,7 @@ from ..tensors import is_dense, on_host
 from ..thread_state import unobserved
 from .draws import Draws, OwnLoader
 from .indexing import indexed
+from .token_files import TokenTensor
 
 REMEMBERED = 64  # indexings
 MOST_LOOPS = 12
@@ -108,6 +109,7 @@ class HandSlices:
     def __init__(self, turn: Callable[[], int], is_from_batch: Callable[[Tensor], bool]) -> None:
         """`turn` changes whenever the job has used its model."""
         self.loops: list[_Loop] = []
+        self.token_rows: list[TokenTensor] = []
         self._turn, self._is_from_batch = turn, is_from_batch
         self._origins: Any = WeakIdKeyDictionary()
         self._recent: collections.deque[_Indexing] = collections.deque(maxlen=REMEMBERED)
@@ -170,6 +172,7 @@ class HandSlices:
             return None
         if not last.is_batch or last.turn == taken.turn:
             last.is_batch = taken.is_batch = False
+            self._note_window(tensor, key)
         is_same_data = last.writes == taken.writes and not last.rows.equal(taken.rows)
         if not (taken.is_batch and is_same_data) or len(self.loops) >= MOST_LOOPS:
             return None
@@ -183,6 +186,14 @@ class HandSlices:
         loop.limits = [_EVERY_ROW] if pool is None else []
         self.loops.append(loop)
         return loop
+
+    def _note_window(self, tensor: Tensor, key: Any) -> None:
+        """Keep a row of tokens from which the job cuts several windows for one batch."""
+        is_row = isinstance(key, slice) and tensor.dim() == 1 and is_integer(tensor)
+        is_new = all(each.tokens is not tensor for each in self.token_rows)
+        if is_row and is_new and len(self.token_rows) < MOST_LOOPS:
+            name = JobObjects.of(job_stack(), []).name_of(tensor)
+            self.token_rows.append(TokenTensor(name or "tokens", tensor))
 
     def _pool_of(self, asked: Any) -> Tensor | None:
         """The list of row numbers that the job has just cut these from, as from a permutation."""

@@ -36,6 +36,7 @@ class OwnBatches:
         self._turn = 0  # counts the calls of modules and the backward passes
         self._is_on = self._is_over = self._is_behind = False
         self._slices = HandSlices(lambda: self._turn, self._is_from_batch)
+        self.token_rows = self._slices.token_rows
         self._generators = Generators(lambda: self._turn, self._is_from_batch, self._yielded)
 
     def install(self) -> None:

@@ -34,6 +34,7 @@ from ..data.datasets import loader_name, size_of
 from ..explain.call_site import read_call_site
 from ..history.field_ranges import field_kind, is_integer
 from ..hooks import events, loaders
+from ..hooks.events import MappedFile
 from ..installation import installation
 from ..libraries.adapters import ask
 from ..protocol.identity import rank_and_world_size
@@ -49,7 +50,7 @@ from ..scan.no_weights import USE_REAL, Weights
 from ..scan.own_batches import OwnBatches
 from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
-from ..scan.token_files import TokenFiles, TokenUse
+from ..scan.token_files import TokenFiles, Tokens, TokenUse
 from ..scan.trials import Trial
 from ..thread_state import state
 from .policies import may_be_handled
@@ -350,7 +351,8 @@ class ScanSession(Session):
         call, needs = checked
         self._late_code.note_reached(stack := job_stack())
         needs = [need for need in needs if not self._weights.voids(call, need, stack)]
-        operand, files = next(iter(call.args), None), list(self._history.mapped_files.values())
+        operand = next(iter(call.args), None)
+        files: list[Tokens] = [*self._history.mapped_files.values(), *self._own_batches.token_rows]
         for need in needs if torch_compat.backward_pass_id() == -1 else ():
             if call.name.startswith("masked_scatter"):
                 self._follower.add_agreement(need, call.args[0], call.args[2])
@@ -448,7 +450,9 @@ class ScanSession(Session):
             for loader in self._built:
                 with self._working():
                     self._scan_unused(loader, model, stopped)
-        known = dict(self._token_files.scanned)
+        known = {
+            f: use for f, use in self._token_files.scanned.items() if isinstance(f, MappedFile)
+        }
         for file in list(self._history.mapped_files.values()) if not self._is_over else ():
             like = next((other for other in known if other.dtype == file.dtype), None)
             if like is not None and file not in self._token_files.scanned:

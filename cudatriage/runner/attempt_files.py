@@ -8,7 +8,7 @@ from pathlib import Path
 from cudatriage.errors import TriageError
 from cudatriage.facts.run_facts import Ending, Process
 from cudatriage.migrations import upgrade_journal
-from cudatriage.probe.files import advance_copies, shell_commands, undo
+from cudatriage.probe.files import advance_copies, undo
 from cudatriage.probe.files.journal import REDO_WANTED, UNDO_WANTED, Journal
 from cudatriage.probe.protocol.pinpoint import FileChange
 from cudatriage.probe.protocol.settings import Settings
@@ -30,7 +30,7 @@ def prepare_files(
         undo.undo(first)  # for as long as this attempt runs
     if file_listener.is_available():
         return file_listener.FileListener(journal, settings.spare_dir)
-    targets = shell_commands.changes_by(command, os.getcwd(), os.environ).paths
+    targets = advance_copies.changes_by(command, os.getcwd(), os.environ).paths
     try:
         advance_copies.copy_targets(journal, targets)
     except OSError as error:
@@ -47,7 +47,7 @@ def prepare_files(
 
 def upload_in(command: Sequence[str]) -> str | None:
     """Why the command's writes could not all be undone."""
-    uploads = shell_commands.changes_by(command, os.getcwd(), os.environ).uploads
+    uploads = advance_copies.changes_by(command, os.getcwd(), os.environ).uploads
     return f"it uploads with {uploads[0]}, which cannot be undone" if uploads else None
 
 

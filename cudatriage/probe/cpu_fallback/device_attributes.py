@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import torch_compat
-from ..context.stack import tree_of
+from ..context.stack import nodes_around
 from .patching import Caller, author_of, note
 from .placement import DEVICE, HOST, seems_on_device
 
@@ -52,19 +52,12 @@ def _device(tensor: torch.Tensor) -> Any:
 
 @functools.cache
 def _insists_on_cuda(filename: str, line: int) -> bool:
-    return "cuda" in linecache.getline(filename, line) and line in _insisting_lines(filename)
-
-
-@functools.cache
-def _insisting_lines(filename: str) -> frozenset[int]:
-    tree = tree_of(filename)
-    lines: set[int] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assert):
-            lines.update(_cuda_tests(node.test, wanted=True))
-        elif isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
-            lines.update(_cuda_tests(node.test, wanted=False))
-    return frozenset(lines)
+    for node in nodes_around(filename, line) if "cuda" in linecache.getline(filename, line) else ():
+        is_assert = isinstance(node, ast.Assert)
+        refuses = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)
+        if (is_assert or refuses) and line in _cuda_tests(node.test, wanted=is_assert):
+            return True
+    return False
 
 
 def _cuda_tests(test: ast.expr, wanted: bool) -> Iterator[int]:

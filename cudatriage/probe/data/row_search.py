@@ -125,6 +125,10 @@ def in_variables(fingerprint: Fingerprint, job: JobObjects, own: Any) -> list[Ma
     return found
 
 
+def has_tables(job: JobObjects) -> bool:
+    return any(map(_is_table, job.variables.values()))
+
+
 def _is_table(value: Any) -> bool:
     if isinstance(value, list):
         return len(value) > 1 and any(isinstance(part, (str, list)) for part in parts_of(value[0]))

@@ -34,6 +34,7 @@ from .statement_walk import KEEPS_THE_UNIT
 from .table_cells import is_table
 
 MOST_ENTRIES = 3
+_FOUND_IN_FETCHER = ("pinpoint", "facts", "source", "row", "may_read_a_table")
 
 
 @dataclasses.dataclass
@@ -48,24 +49,26 @@ class SourceSearch:
     source: SampleSource = dataclasses.field(default_factory=SampleSource)
     passage: str | None = None  # decoded text that the user's own row must hold
     row: dict[Any, Tensor] = dataclasses.field(default_factory=dict)  # the sample's own tensors
+    may_read_a_table: bool = True  # as the sample is fetched
 
     def run(self, note: Callable[[str], None]) -> Pinpoint:
         self._in_fetcher(note, self._long_sample, self._sample, self._row)
         _each_alone(self._stored_array, self._record, self._text, self._loader)
-        if not self.source.files:
-            self._in_fetcher(note, self._own_row)
+        has_files = (self.batch and self.batch.is_stream) or preparation.openings
+        with tolerated("look for the job's tables"):
+            if not self.source.files and (has_files or row_search.has_tables(self.job)):
+                self._in_fetcher(note, self._own_row)
         file = next(iter(self.source.files), None)
         source = None if self.source == SampleSource() else self.source
         return dataclasses.replace(self.pinpoint, source=source, sample_path=file)
 
     def _in_fetcher(self, note: Callable[[str], None], *stages: Callable[[], None]) -> None:
-        def found() -> tuple[Pinpoint, Measurements, SampleSource, dict[Any, Tensor]]:
+        def found() -> dict[str, Any]:
             _each_alone(*stages)
-            return self.pinpoint, self.facts, self.source, self.row
+            return {name: getattr(self, name) for name in _FOUND_IN_FETCHER}
 
         try:
-            results = self.batch.in_fetcher(found) if self.batch else found()
-            self.pinpoint, self.facts, self.source, self.row = results
+            vars(self).update(self.batch.in_fetcher(found) if self.batch else found())
         except CannotFetch as error:
             note(f"The sample was not loaded again, so its file is not known: {error}.")
 
@@ -144,6 +147,8 @@ class SourceSearch:
         self._add_record(batch.dataset, element, is_the_value=arrival is self.path.arrival)
 
     def _add_record(self, dataset: Any, element: BadElement, *, is_the_value: bool) -> None:
+        if not (self.may_read_a_table or preparation.openings):
+            return
         record = find_record(dataset, element, self.job)
         found, origin = record.source, record.origin
         if found.cell is not None and not is_the_value:
@@ -198,7 +203,11 @@ class SourceSearch:
     def _row(self) -> None:
         batch, index, arrival = self.batch, self.pinpoint.sample, self.path.arrival
         if batch is not None and index is not None and (batch.samples or not batch.is_stream):
-            self.row = batch_layout.alone(batch, batch.sample(index))
+            with sample_reads.recording_reads() as reads:
+                self.row = batch_layout.alone(batch, batch.sample(index))
+            self.may_read_a_table = batch.is_stream or any(
+                map(is_table, sample_reads.files_in(reads))
+            )
             return
         if batch is None or not batch.is_stream or arrival is None or not arrival.element:
             return

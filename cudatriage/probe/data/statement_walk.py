@@ -280,7 +280,9 @@ class _StatementWalk:
     def _set_origin(self, at: _At, changed: _Operand | None) -> None:
         statement, op = at.statement, syntax.op_name(at.node)
         before = self._before(at, changed)
-        if changed is None and any(isinstance(t, ast.Subscript) for t in _targets(statement)):
+        if changed is None and any(
+            isinstance(t, ast.Subscript) for t in syntax.targets_of(statement.node)
+        ):
             op = "index_put"
         if changed is not None:
             self._find_data(_At(statement, changed.node))
@@ -289,10 +291,11 @@ class _StatementWalk:
 
     def _before(self, at: _At, changed: _Operand | None) -> float | None:
         """The value in the same place of the operand, where the two have one shape."""
-        results = arrays_in(_evaluate(at.statement, at.node)) if changed else []
-        for result, operand in zip(results, changed.arrays if changed else ()):
+        if changed is None or not isinstance(syntax.core(at.node), (ast.BinOp, ast.Subscript)):
+            return None
+        for result, operand in zip(arrays_in(_evaluate(*at)), changed.arrays):
             places = self._wanted.places(result)
-            if result.shape == operand.shape and places.any() and _is_elementwise(at.node):
+            if result.shape == operand.shape and places.any():
                 value = float(operand[places].flatten()[0])
                 return int(value) if value.is_integer() else value
         return None
@@ -306,14 +309,6 @@ class _StatementWalk:
             if isinstance(node, ast.Subscript) and _is_kept_outside(statement, node)
         )
         self.trail.entry = None if self.trail.reads else next(tables, None)
-
-
-def _is_elementwise(node: ast.expr) -> bool:
-    return isinstance(syntax.core(node), (ast.BinOp, ast.Subscript))
-
-
-def _targets(statement: Statement) -> list[ast.expr]:
-    return syntax.targets_of(statement.node)
 
 
 def _is_kept_outside(statement: Statement, node: ast.expr) -> bool:

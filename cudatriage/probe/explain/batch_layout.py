@@ -19,6 +19,7 @@ from torch.nn import Module
 from torch.utils.data import default_collate, default_convert
 
 from ..context.stack import LiveFrames
+from ..data.contents import comparable
 from ..history.batches import Batch, Batches, Field
 from ..tensors import Index, Path, equal, leaves, on_host, unravel, whole_storage
 
@@ -144,21 +145,17 @@ def _mark_by_value(result: Tensor, pieces: list[Tensor], values: Tensor) -> None
 
     Two fetches can differ (random augmentation), so every sample must first be found again.
     """
-    kinds, where, counts = _comparable(values).unique(return_inverse=True, return_counts=True)
+    kinds, where, counts = comparable(values).unique(return_inverse=True, return_counts=True)
     holders = torch.zeros_like(counts)
     owner = torch.full_like(counts, UNKNOWN)
     for row, piece in enumerate(pieces):
-        own, own_counts = _comparable(piece).unique(return_counts=True)
+        own, own_counts = comparable(piece).unique(return_counts=True)
         slots = torch.searchsorted(kinds, own).clamp(max=len(kinds) - 1)
         if not torch.equal(kinds[slots], own):
             return
         holders[slots] += 1
         owner[slots[counts[slots] == own_counts]] = row
     result.copy_(owner.masked_fill(holders != 1, UNKNOWN)[where])
-
-
-def _comparable(values: Tensor) -> Tensor:
-    return values.double().nan_to_num(nan=1e308)
 
 
 def too_long(batch: Batch, limit: int) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..protocol import debug_log
+from ..protocol.debug_log import tolerated
 from .adapter import Adapter, AnyJob
 from .hugging_face import Accelerate, Datasets, Peft, SentenceTransformers, Transformers, Trl
 from .liger_losses import Liger
@@ -47,9 +47,9 @@ LENGTH_SETTINGS = {"num_labels": "id2label"}
 def ask(question: Callable[[Adapter], T | None]) -> T | None:
     """The first answer that an adapter gives, as in `ask(lambda each: each.loader_name(job))`."""
     for adapter in _ADAPTERS:
-        try:
+        with tolerated(
+            "ask a library's adapter"
+        ):  # its insides change, which costs only its answer
             if (answer := question(adapter)) is not None:
                 return answer
-        except Exception as error:  # a library's insides change, which costs only its own answer
-            debug_log.record("ask a library's adapter", error)
     return None

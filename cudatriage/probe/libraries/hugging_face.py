@@ -156,10 +156,7 @@ class Datasets(Adapter):
                     file_opened.publish(str(path))
             return builder
 
-        def cover(module: Any) -> None:
-            replace_method(module, _BUILD, publish_files)
-
-        after_import("datasets.load", cover)
+        after_import("datasets.load", lambda module: replace_method(module, _BUILD, publish_files))
 
     def prepare_replay(self) -> None:
         if module := sys.modules.get("datasets.load"):

@@ -25,10 +25,8 @@ class Tables(Adapter):
                 file_opened.publish(os.fspath(path))
             return read(path, *args, **options)
 
-        def cover(pandas: Any) -> None:
-            replace_method(pandas, "read_parquet", publish_file)  # which opens it in native code
-
-        after_import("pandas", cover)
+        # It opens its file in native code.
+        after_import("pandas", lambda pandas: replace_method(pandas, "read_parquet", publish_file))
 
     def contents(self, value: Any) -> list[Any] | None:
         return [each.to_numpy() for _, each in value.items()] if is_a(value, "DataFrame") else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import collections
 import contextlib
 import functools
 import itertools
@@ -51,10 +50,6 @@ def _lead_path(variables: Any) -> None:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
 
 
-def _ignore(*arguments: Any) -> None:
-    pass
-
-
 def _journal(settings: Settings, job: str) -> Journal:
     """The job's journal. With no supervisor, many jobs share the settings and each has its own."""
     if settings.supervised:
@@ -86,7 +81,7 @@ class _Hooks:
         elif files:
             from ..legacy.file_events import announce_file_calls
 
-            announce_file_calls(collections.defaultdict(lambda: _ignore, files.listeners))
+            announce_file_calls(files.listeners)
         if files:
             for module, cover in files.covers():
                 self._after(module, f"a journal of {module}", cover)

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..files import advance_copies, shell_commands
+from ..files import advance_copies
 from ..files.caches import is_downloading
 from ..files.interception import FileInterceptor, is_unwatched, located, unwatched
 from ..files.journal import Action, Journal
@@ -51,7 +51,7 @@ class FileHooks:
         if self._has_listener and not self._is_disposable:
             return
         command = ["sh", "-c", words] if isinstance(words, (str, bytes)) else words
-        changes = shell_commands.changes_by(
+        changes = advance_copies.changes_by(
             list(map(os.fsdecode, command)),
             os.fsdecode(folder or os.getcwd()),
             variables or os.environ,

@@ -29,6 +29,7 @@ from torch import Tensor
 
 from ...context.job_objects import UNKNOWN, revived
 from ...data.syntax import called_name
+from ...history.constructions import WeightSize, sized_by
 from ...history.op_log import OpLog
 from . import outside_settings
 from .flows import (
@@ -60,7 +61,6 @@ from .scopes import (
     scope_of,
     taken,
 )
-from .sized_by import WeightSize, sized_by
 from .variable_flow import VariableFlow
 
 MOST_SECONDS, DEEPEST = 1.5, 60  # of this thread's work, and of expressions within one another

@@ -12,11 +12,11 @@ from ...checks.requirement import Requirement
 from ...context.job_objects import MOST_COPIED_ITEMS, StackCopy, copy_stack
 from ...context.stack import LiveFrames
 from ...data.syntax import called_name
+from ...history.constructions import WeightSize, sized_by
 from ...history.op_log import OpLog
 from .flow_search import FlowSearch
 from .flows import LOST, Flow, Goal, SizeOf, only_one
 from .scopes import CodeMoment, calls_at, running_scope
-from .sized_by import WeightSize, sized_by
 
 # Where the op takes its limit as a number: that argument's position and name.
 _LIMIT_ARGUMENTS = {"one_hot": (1, "num_classes")}

@@ -20,7 +20,10 @@ PYTHONS = [
     pytest.param(
         OLD_PYTHON,
         id="old",
-        marks=pytest.mark.skipif(not OLD_PYTHON, reason="CUDATRIAGE_OLD_PYTHON is not set"),
+        marks=[
+            pytest.mark.slow,
+            pytest.mark.skipif(not OLD_PYTHON, reason="CUDATRIAGE_OLD_PYTHON is not set"),
+        ],
     ),
 ]
 TWO_RANKS = (
@@ -73,11 +76,13 @@ def test_framework(case):
     assert_passed(case, [process])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases("ranks.py"))
 @pytest.mark.parametrize("python", PYTHONS)
 def test_two_ranks(python, case):
     first, second = outcomes(python, "ranks.py", TWO_RANKS)
     assert_passed(case, [first, second])
+    assert any("gloo" in change for change in first["changes"])
 
 
 def test_each_change_is_noted_once_and_only_if_used():
@@ -86,4 +91,3 @@ def test_each_change_is_noted_once_and_only_if_used():
     for topic in ("copy", "Pinned", "autocast", "GradScaler", "Checkpoints", "streams", "Random"):
         assert any(topic in change for change in changes), topic
     assert not any("gloo" in change for change in changes)
-    assert any("gloo" in c for c in outcomes(sys.executable, "ranks.py", TWO_RANKS)[0]["changes"])

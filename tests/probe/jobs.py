@@ -74,6 +74,11 @@ def trace(folder, source, **settings):
     return probe(folder, source, trace_from=start, **settings)
 
 
+def traced(folder, source, **settings):
+    """One attempt, traced from its start."""
+    return probe(folder, source, trace_from=0, **settings)
+
+
 def probe_file(script, env=None, python=sys.executable, **settings):
     records = script.with_suffix(".jsonl")
     records.write_text("")

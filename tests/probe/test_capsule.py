@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-import sys
 import venv
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from cudatriage import DeviceAssertError, guard
 from cudatriage.probe.capsule import replayer, store
 from tests.probe.jobs import probe
 from tests.probe.op_cases import BAD, NAMES
-from tests.support import ROOT, cudatriage
+from tests.support import ROOT, cudatriage, run_alone
 
 FORMAT_1 = ROOT / "tests/probe/capsule-format-1.pt"
 
@@ -46,6 +44,7 @@ def test_a_view_does_not_take_its_storage_along(tmp_path):
     assert os.path.getsize(found["capsule"]) < 30_000
 
 
+@pytest.mark.slow
 def test_replay_gives_the_same_pinpoint_and_exits_1(found):
     done = cudatriage("replay", found["capsule"], "--format", "json")
     report = json.loads(done.stdout)
@@ -86,7 +85,7 @@ def test_the_repro_of_a_large_mask_stands_alone(tmp_path):
     masks[1, 5, 9] = 255
     found = pinpoint_of(tmp_path, lambda: F.cross_entropy(torch.randn(2, 3, 64, 64), masks))
     os.remove(found["capsule"])
-    done = subprocess.run([sys.executable, found["repro"]], capture_output=True, text=True)
+    done = run_alone(Path(found["repro"]))
     assert "Target 255 is out of bounds" in done.stderr
 
 
@@ -124,6 +123,7 @@ def test_loading_runs_no_code(tmp_path, zipped):
     assert not sign.exists()
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_line(found, tmp_path):
     cut = tmp_path / "cut.pt"
     cut.write_bytes(Path(found["capsule"]).read_bytes()[:900])

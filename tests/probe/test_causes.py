@@ -1,6 +1,6 @@
 import pytest
 
-from tests.probe.jobs import probe, trace
+from tests.probe.jobs import probe, trace, traced
 
 LOADED = "for ({name},) in DataLoader(TensorDataset({data}), 16):\n    {use}"
 CLASSIFY = "F.cross_entropy(torch.zeros(len(y), {}, *y.shape[1:]), y)"
@@ -120,7 +120,7 @@ def test_counting_past_the_end_means_length_only_for_a_table(tmp_path, indexed, 
         layer.cos = torch.zeros(16)
         layer(torch.zeros(20))
     """
-    assert trace(tmp_path, source).cause.id == cause
+    assert traced(tmp_path, source).cause.id == cause
 
 
 @pytest.mark.parametrize(
@@ -132,19 +132,19 @@ def test_counting_past_the_end_means_length_only_for_a_table(tmp_path, indexed, 
     ],
 )
 def test_the_origin_tells_code_from_encoding(tmp_path, use, cause):
-    assert trace(tmp_path, use).cause.id == cause
+    assert traced(tmp_path, use).cause.id == cause
 
 
 @pytest.mark.parametrize(("classes", "advice"), [(6, "Your labels already"), (5, "If 0 means")])
 def test_removing_a_shift_is_advised_only_where_the_top_label_would_fit(tmp_path, classes, advice):
     data = "torch.tensor([5] * 16 + [1, 2, 0])"
     source = loaded(data, f"F.cross_entropy(torch.zeros(len(y), {classes}), y - 1)")
-    assert trace(tmp_path, source).cause.fix.startswith(advice)
+    assert traced(tmp_path, source).cause.fix.startswith(advice)
 
 
 def test_pixels_where_fractions_belong(tmp_path):
     source = loaded("torch.tensor([0.2, 0.7, 310.0])", "torch.zeros(13)[(x * 13).long()]", "x")
-    assert trace(tmp_path, source).cause.summary == "The data in sample 2 is malformed."
+    assert traced(tmp_path, source).cause.summary == "The data in sample 2 is malformed."
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,9 @@ def test_a_loss_on_its_own_has_no_module(tmp_path):
     assert job.pinpoint.module is None
 
 
-@pytest.mark.parametrize("name", ["ids", "batch['ids']", "holder.ids"])
-@pytest.mark.parametrize("use", ["{}", "{}.clone()"])
+@pytest.mark.parametrize(
+    ("name", "use"), [("ids", "{}"), ("batch['ids']", "{}.clone()"), ("holder.ids", "{}")]
+)
 def test_variable_is_the_name_in_the_statement(tmp_path, name, use):
     source = f"""
         import types

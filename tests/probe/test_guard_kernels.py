@@ -1,10 +1,8 @@
-"""When a closing guard takes its kernels out of the dispatcher. Each case needs a fresh process."""
+"""When a closing guard takes its kernels out of the dispatcher. Each case needs its own process."""
 
-import subprocess
-import sys
 import textwrap
 
-from tests.support import environment
+from tests.support import run_alone, write_script
 
 PRELUDE = """
 import threading, torch, cudatriage
@@ -23,21 +21,20 @@ def error():
 """
 
 
-def printed(source):
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+def printed(folder, source):
+    done = run_alone(write_script(folder, PRELUDE + textwrap.dedent(source)))
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
 
-def test_the_kernels_go_after_one_guard_and_stay_for_one_that_returns():
+def test_the_kernels_go_after_one_guard_and_stay_for_one_that_returns(tmp_path):
     source = """
         for _ in range(2):
             with cudatriage.guard():
                 print(has_kernel(), error())
             print(has_kernel(), error())
     """
-    assert printed(source) == [
+    assert printed(tmp_path, source) == [
         "True DeviceAssertError",
         "False IndexError",
         "True DeviceAssertError",
@@ -45,7 +42,7 @@ def test_the_kernels_go_after_one_guard_and_stay_for_one_that_returns():
     ]
 
 
-def test_the_kernels_stay_while_another_thread_may_be_inside_one():
+def test_the_kernels_stay_while_another_thread_may_be_inside_one(tmp_path):
     source = """
         done = threading.Event()
         threading.Thread(target=done.wait).start()
@@ -54,4 +51,4 @@ def test_the_kernels_stay_while_another_thread_may_be_inside_one():
         print(has_kernel(), error())
         done.set()
     """
-    assert printed(source) == ["True IndexError"]
+    assert printed(tmp_path, source) == ["True IndexError"]

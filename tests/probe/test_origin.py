@@ -1,6 +1,6 @@
 import pytest
 
-from tests.probe.jobs import probe, trace
+from tests.probe.jobs import probe, trace, traced
 
 
 def origin_of(job):
@@ -31,14 +31,14 @@ for (y,) in DataLoader(TensorDataset(labels), 4):
     ],
 )
 def test_where_a_label_went_bad(tmp_path, statement, op, before, after, sample):
-    job = trace(tmp_path, LABELS.format(statement))
+    job = traced(tmp_path, LABELS.format(statement))
     assert origin_of(job) == (job.line("origin"), op, before, after)
     assert job.pinpoint.sample == sample
 
 
 @pytest.mark.parametrize("copy", ["pass", "y = y * 1"])
 def test_a_write_through_numpy_blames_nothing(tmp_path, copy):
-    job = trace(tmp_path, LABELS.format(f"{copy}; y.numpy()[:] = y.numpy()[::-1] - 1"))
+    job = traced(tmp_path, LABELS.format(f"{copy}; y.numpy()[:] = y.numpy()[::-1] - 1"))
     assert (job.pinpoint.origin, job.pinpoint.sample, job.pinpoint.arrived_bad) == (None,) * 3
 
 
@@ -47,7 +47,7 @@ def test_a_value_that_arrived_bad_has_no_origin_though_it_changed(tmp_path):
         for (y,) in DataLoader(TensorDataset(torch.tensor([1, 2, 255])), 3):
             F.one_hot(y - 1, 4)
     """
-    found = trace(tmp_path, source).pinpoint
+    found = traced(tmp_path, source).pinpoint
     assert (found.value, found.origin, found.sample, found.arrived_bad) == (254, None, 2, True)
 
 
@@ -85,7 +85,7 @@ def training(prepare, transform, loss=BCE, foreach=False):
 
 @pytest.mark.parametrize(("op", "value", "after"), [("sqrt", -4.0, "nan"), ("log", 0.0, "-inf")])
 def test_an_undefined_op_on_one_samples_data(tmp_path, op, value, after):
-    job = trace(tmp_path, training(f"x[13, 2] = {value}", f"features = features.{op}()"))
+    job = traced(tmp_path, training(f"x[13, 2] = {value}", f"features = features.{op}()"))
     assert origin_of(job) == (job.line("origin"), op, value, after)
     assert (job.pinpoint.sample, job.cause.id) == (13, "bad-data")
     assert job.pinpoint.chain[0] == job.pinpoint.origin and job.pinpoint.chain[-1].after == "nan"
@@ -130,7 +130,7 @@ def test_a_nan_kept_by_running_statistics(tmp_path):
 
 
 def test_an_overflow_in_half_precision(tmp_path):
-    job = trace(tmp_path, training("x[13, 2] = 20", "features = features.half().exp().float()"))
+    job = traced(tmp_path, training("x[13, 2] = 20", "features = features.half().exp().float()"))
     assert origin_of(job) == (job.line("origin"), "exp", 20.0, "inf")
     assert "float16" in job.cause.summary
 
@@ -145,12 +145,12 @@ torch.multinomial(weights, 1)
 
 
 def test_a_mask_is_not_blamed_for_an_overflow_beside_it(tmp_path):
-    job = trace(tmp_path, ATTENTION.format("scores[1, 1:2].fill_(99).exp_()  # origin", 1))
+    job = traced(tmp_path, ATTENTION.format("scores[1, 1:2].fill_(99).exp_()  # origin", 1))
     assert origin_of(job) == (job.line("origin"), "exp", 99.0, "inf")
 
 
 def test_a_fully_masked_row_goes_bad_at_the_softmax(tmp_path):
-    job = trace(tmp_path, ATTENTION.format("", 0))
+    job = traced(tmp_path, ATTENTION.format("", 0))
     assert origin_of(job) == (job.line("softmax"), "softmax", "-inf", "nan")
     assert "masked" in job.cause.summary
 
@@ -178,7 +178,7 @@ def test_nan_cast_to_an_index(tmp_path):
         cell = (torch.zeros(2) / torch.tensor([1.0, 0.0])).long()  # origin
         torch.zeros(5)[cell]
     """
-    job = trace(tmp_path, source)
+    job = traced(tmp_path, source)
     assert origin_of(job) == (job.line("origin"), "div", 0.0, "nan")
     assert job.cause.id == "non-finite"
 
@@ -193,7 +193,7 @@ def test_over_budget_the_origin_is_coarse_and_memory_stays_bounded(tmp_path):
             assert log is None or log.held <= 10 * 2**20
         torch.bernoulli(x)
     """
-    job = trace(tmp_path, source, env={"CUDATRIAGE_TRACE_MB": "10"})
+    job = traced(tmp_path, source, env={"CUDATRIAGE_TRACE_MB": "10"})
     assert origin_of(job) == (job.line("origin"), "sqrt", None, None)
 
 
@@ -221,7 +221,7 @@ def test_other_threads_are_traced(tmp_path):
             return y - 1  # origin
         F.one_hot(ThreadPoolExecutor().submit(shift, torch.tensor([0])).result(), 2)
     """
-    job = trace(tmp_path, source)
+    job = traced(tmp_path, source)
     assert origin_of(job) == (job.line("origin"), "sub", 0, -1)
 
 

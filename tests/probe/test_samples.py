@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.probe.jobs import probe, trace
+from tests.probe.jobs import probe, traced
 
 # Sample 23 alone holds the bad label.
 MASKS = """
@@ -119,7 +119,7 @@ def test_an_iterable_dataset_numbers_its_samples_by_position(tmp_path):
 )
 def test_the_trace_follows_a_sample_or_gives_the_batch(tmp_path, use, sample):
     source = MASKS + f"for (m,) in DataLoader(data, 6, shuffle=True): F.one_hot({use}, 5)"
-    found = trace(tmp_path, source).pinpoint
+    found = traced(tmp_path, source).pinpoint
     assert found.sample == sample
     assert 23 in found.batch and len(found.batch) <= 6
 
@@ -153,7 +153,7 @@ def random_move(rng, shape):
     ])
 
 answers = []
-for seed in range(150):
+for seed in range(TRIALS):
     rng = random.Random(seed)
     labels = torch.randint(5, (8, 4, 4))
     for _ in range(rng.randint(1, 4)):
@@ -172,13 +172,14 @@ open(__file__ + ".json", "w").write(json.dumps(answers))
 """
 
 
+@pytest.mark.parametrize("trials", [30, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("trace_from", "share_named"), [(None, 0.1), (0, 1.0)])
-def test_no_chain_of_moves_gives_a_wrong_sample(tmp_path, trace_from, share_named):
-    probe(tmp_path, CHAINS, trace_from=trace_from)
+def test_no_chain_of_moves_gives_a_wrong_sample(tmp_path, trace_from, share_named, trials):
+    probe(tmp_path, f"TRIALS = {trials}" + CHAINS, trace_from=trace_from)
     answers = json.loads((tmp_path / "train.py.json").read_text())
     named = [(sample, truth) for sample, truth in answers if sample is not None]
     assert [pair for pair in named if pair[0] != pair[1]] == []
-    assert len(answers) > 100 and len(named) >= share_named * len(answers)
+    assert len(answers) > trials * 2 / 3 and len(named) >= share_named * len(answers)
 
 
 FILES = """
@@ -213,6 +214,23 @@ def test_only_a_file_that_was_really_read_is_named(tmp_path, ids, item, path):
     source = FILES.format(ids=ids, item=item, more="")
     found = probe(tmp_path, source).pinpoint
     assert (found.sample, found.sample_path) == (2, path)
+
+
+def test_a_dataset_that_ignores_its_index_has_no_file_listed(tmp_path):
+    source = """
+        import itertools, os
+        from cudatriage.probe.data import fetcher, sample_reads
+        os.chdir(os.path.dirname(__file__))
+        for n in range(4): open(f"{n}.bin", "w").close()
+        class Rows(Dataset):
+            def __init__(self, choose): self.choose = choose
+            def __getitem__(self, i): return open(f"{self.choose(i)}.bin").read()
+        turns = itertools.cycle(range(4))
+        for choose, files in ((int, ("2.bin",)), (lambda i: next(turns), ())):
+            work = lambda: sample_reads.source_to_list(Rows(choose), 2, "class-target")
+            assert fetcher.run(work).files == files
+    """
+    assert probe(tmp_path, source).records == []
 
 
 def test_a_dataset_that_sorts_its_batch_does_not_get_the_wrong_sample(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.probe.jobs import probe, trace
+from tests.probe.jobs import probe, traced
 
 SET_UP = """
 import os, json, random, numpy as np
@@ -273,7 +273,7 @@ y, order = torch.randint(4, (160,)), torch.randperm(160)
 y[77] = 5 - {batch.endswith("1")}
 for at in range(0, 160, 16): F.one_hot(({batch}).clone(), 5)
 """
-    assert trace(tmp_path, source).pinpoint.source.entries == ("y[77]",)
+    assert traced(tmp_path, source).pinpoint.source.entries == ("y[77]",)
 
 
 def test_the_sample_that_is_too_long_is_named(tmp_path):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cudatriage.probe.files.advance_copies import MOST_TARGET_FILES
-from cudatriage.probe.files.shell_commands import changes_by
+from cudatriage.probe.files.advance_copies import MOST_TARGET_FILES, changes_by
 from cudatriage.runner.file_listener import SWITCH, is_available
 from tests.support import cudatriage
 

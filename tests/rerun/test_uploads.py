@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from cudatriage.probe.files.shell_commands import changes_by
+from cudatriage.probe.files.advance_copies import changes_by
 from tests.rerun.jobs import SHIFTED_LABEL
 from tests.support import cudatriage, environment, run_script, write_script
 

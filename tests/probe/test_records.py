@@ -254,6 +254,20 @@ SCRIPTS = {
         ("21.txt", 2, "1", "5"),
         None,
     ),
+    "a dataset that a model keeps": (
+        """
+        class Net(nn.Module):
+            def setup(self):
+                y = np.loadtxt("y.txt")
+                self.data = TensorDataset(torch.zeros(9), torch.tensor(y).long())
+        np.savetxt("y.txt", [0, 1, 2, 0, 1, 8, 0, 1, 2], "%d")
+        net = Net()
+        net.setup()
+        train(net.data)
+        """,
+        ("y.txt", 6, "1", "8"),
+        None,
+    ),
     "annotations in one JSON file": (
         """
         rows = [{"image_id": n, "category_id": 0 if n == 9 else 1 + n % 3} for n in range(20)]

@@ -101,12 +101,15 @@ def _named_in(frame: FrameType) -> Iterator[tuple[str, Any]]:
                 yield from ((f"self.{key}", item) for key, item in attributes(value).items())
 
 
-def objects_in(value: Any, depth: int, most: int) -> Iterator[Any]:
-    """The value and all that it holds, nearest first, as far as the `most` first items of each."""
+def objects_in(value: Any, depth: int, most: int, closed: tuple[str, ...] = ()) -> Iterator[Any]:
+    """The value and all that it holds, nearest first, as far as the `most` first items of each.
+
+    An object of one of the `closed` classes is not looked into.
+    """
     found, seen = [(value, depth)], {id(value)}
     for each, left in found:
         yield each
-        if left and not is_a(each, "Module", "PreTrainedTokenizerBase"):
+        if left and not is_a(each, *closed):
             held = each if isinstance(each, (list, tuple, dict)) else attributes(each)
             items = itertools.islice(held.values() if isinstance(held, dict) else held, most)
             new = {id(item): item for item in items if id(item) not in seen}

@@ -149,7 +149,7 @@ def in_files(fingerprint: Fingerprint, holder: Any) -> Match | None:
 
 
 def _named_files(holder: Any) -> Iterator[str]:
-    held = objects_in(holder, NAMED_DEPTH, MOST_FILES)
+    held = objects_in(holder, NAMED_DEPTH, MOST_FILES, ("Module", "PreTrainedTokenizerBase"))
     for path in (str(each) for each in held if isinstance(each, (str, os.PathLike))):
         names = sorted(os.listdir(path)) if len(path) > 1 and os.path.isdir(path) else None
         files = [path] if names is None else [os.path.join(path, name) for name in names]

@@ -151,6 +151,7 @@ def test_the_installed_torchs_cpu_errors_have_their_kernels_families(tmp_path):
     assert families == list(calls.values())
 
 
+@pytest.mark.slow
 def test_torchrun_as_one_stream_and_as_a_folder_of_ranks(tmp_path):
     source = """
         import torch, torch.distributed as dist

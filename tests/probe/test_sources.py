@@ -406,3 +406,14 @@ def test_a_coco_annotation_is_named_by_its_image_id(tmp_path):
         for y in DataLoader(Boxes(), 4): F.one_hot(y, 3)
     """
     assert probe(tmp_path, source).pinpoint.source.entries == ("COCO annotations of image id 105",)
+
+
+def test_a_few_numbers_do_not_identify_a_row_that_holds_very_many(tmp_path):
+    source = """
+    history = [[0], list(range(500))]
+    rows = torch.tensor([[11, 12, 13, 14, 15], [21, 22, 23, 24, 77]])
+    for (ids,) in DataLoader(TensorDataset(rows), 1):
+        nn.Embedding(50, 2)(ids)
+    """
+    found = probe(tmp_path, source).pinpoint
+    assert found.sample == 1 and not (found.source and found.source.entries)

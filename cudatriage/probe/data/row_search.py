@@ -76,8 +76,10 @@ class Fingerprint:
             squeezed = _squeezed(text)
             return all(each in squeezed for each in self.texts)
         # Padding, a mask and a label that is stored as a word are in no row.
-        missing = self.numbers - self._numbers_in(text) - {self.value, "0", "1"}
-        return not missing and len(self.numbers - {self.value, "0", "1"}) >= FEWEST_NUMBERS
+        wanted, held = self.numbers - {self.value, "0", "1"}, self._numbers_in(text)
+        # A row that holds very many numbers holds any few by chance.
+        is_telling = len(wanted) >= FEWEST_NUMBERS and len(held) <= 2 * len(wanted) ** 2
+        return is_telling and wanted <= held
 
     def the_one(self, rows: Iterable[Match], deadline: float) -> Match | None:
         """The only row that fits or, of several that do, the only one that holds the value."""

@@ -229,6 +229,21 @@ def test_only_a_comparison_shows_that_no_sample_is_dropped(tmp_path):
     assert trial_verdicts.judge_scan(shift, uncounted, scan).result == "rejected"
 
 
+def test_a_fix_holds_for_tensors_that_are_sliced_by_hand(tmp_path):
+    source = """
+KINDS = 4
+X, Y, model = torch.ones(80, 3), torch.arange(80) % 6, nn.Linear(3, KINDS)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(8):
+    rows = torch.randint(80, (8,))
+    F.cross_entropy(model(X[rows]), Y[rows]).backward()
+    optimizer.step()
+"""
+    _, report = fix(tmp_path, source)
+    assert "+KINDS = 6" in report["fix"]["patch"]
+    assert report["fix"]["effects"][0].startswith("6 classes, with 13 to 14 samples each")
+
+
 def test_a_job_that_does_not_crash_needs_no_fix(tmp_path):
     done, report = fix(tmp_path, job("i % 4", HEAD))
     assert (done.returncode, report["fix"]) == (0, None)

@@ -92,6 +92,22 @@ def test_a_row_that_cannot_fail_the_job_is_not_listed(tmp_path, name):
     assert (done.returncode, listed(report)) == (0, [[]]), done.stderr
 
 
+@pytest.mark.parametrize(
+    ("rows", "status"), [("slice(i, i + 4)", 0), ("torch.randint(40, (2,))", 3)]
+)
+def test_a_job_that_ends_is_clean_only_if_its_steps_checked_what_the_pass_could_not(
+    tmp_path, rows, status
+):
+    loop = f"""
+Y[7] = 1
+for i in range(0, 40, 4):
+    rows = {rows}
+    step(X[rows] % 2, torch.tensor((Y[rows] * 0 + i % 3 + 1).tolist()))
+"""
+    done, report = scan(tmp_path, DATA + SMALL + "X, Y = X % 2, Y * 0 + 1" + loop)
+    assert (done.returncode, listed(report)) == (status, [[]]), done.stderr
+
+
 def test_slices_that_the_job_writes_through_stay_views(tmp_path):
     loop = """
 out = torch.zeros(40)

@@ -82,6 +82,11 @@ class OwnLoader(data.DataLoader[Any]):
         if is_unclear:
             self.name += f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
+    @property
+    def has_given_all(self) -> bool:
+        """Whether a job that has finished has had every sample that it could have drawn."""
+        raise NotImplementedError
+
     def is_harmless(self, sample: int, has_finished: bool) -> bool:
         """Whether the job's own steps have shown that this sample cannot make it fail."""
         raise NotImplementedError

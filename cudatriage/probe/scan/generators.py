@@ -79,6 +79,10 @@ class _Stream(OwnLoader):
         self.limits = [_NUMBERING]
         self.steps: list[tuple[int, Any]] = []  # the end of each batch, with its Recording if any
 
+    @property
+    def has_given_all(self) -> bool:
+        return self.dataset.live is None
+
     def is_harmless(self, sample: int, has_finished: bool) -> bool:
         """Whether the job got that sample's batch, did not fail on it, and went on."""
         own, *later = [each for end, each in self.steps if end > sample] or [None]

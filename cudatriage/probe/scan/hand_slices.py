@@ -96,6 +96,11 @@ class _Loop(OwnLoader):
             return field
         return field[:1].repeat_interleave(len(rows), 0)  # a trial's batch is one sample, repeated
 
+    @property
+    def has_given_all(self) -> bool:
+        assert self.draws is not None
+        return not self.draws.is_shuffled or bool(self._is_drawn[self.is_key].all())
+
     def is_harmless(self, sample: int, has_finished: bool) -> bool:
         """Whether the loop has shown all the rows that it draws, and this is not among them."""
         assert self.draws is not None

@@ -329,6 +329,15 @@ class LoaderScan:
         """Note something that was not checked. `text` has a {} for the loader's name."""
         self._left_out.append(text)
 
+    def note_whole_job_ran(self, is_trial_of_a_fix: bool) -> None:
+        """Drop the gaps of a loop that was not cut, if its real steps have checked everything.
+
+        A fix needs only to have got the job to its end.
+        """
+        own = self._own
+        if own is not None and (is_trial_of_a_fix or (own.has_given_all and not self._tried)):
+            self.was_cut, self._left_out = False, []
+
     def judge_trials(self, has_finished: bool) -> None:
         """Clear the rows whose trials passed, once the job has had its chance to fail on them."""
 

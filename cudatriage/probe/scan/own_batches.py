@@ -7,6 +7,7 @@ model before any loader. It ends at the first pass over a loader, unless it has 
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,11 @@ class OwnBatches:
             self._catch_up()
 
     def _start(self) -> None:
-        if self._is_on or self._is_over:
+        if (
+            self._is_on
+            or self._is_over
+            or threading.current_thread() is not threading.main_thread()
+        ):
             return
         self._is_on = True
         self._follower.indexing.on_index = self._slices.index

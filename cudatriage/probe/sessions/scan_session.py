@@ -460,6 +460,8 @@ class ScanSession(Session):
                     limits = [NOT_USED_YET.format(os.path.basename(like.path))]
                     self._token_files.scan(next(self._numbers), file, known[like], limits)
         for scan in self._scans if not self._is_over else ():
+            if stopped is None:
+                scan.note_whole_job_ran(self.process.settings.edited_files is not None)
             scan.judge_trials(has_finished=stopped is None)
         self._is_over = True
 

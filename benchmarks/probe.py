@@ -58,16 +58,20 @@ model = Tagger().to(device)
 model = torch.compile(model) if compiled else model
 optimizer = torch.optim.Adam(model.parameters())
 batches = (batch for _ in itertools.count() for batch in loader)
+untimed = steps // 3  # these fill the caches again, after the other jobs' turns
 for _ in sys.stdin:
-    start = clock()
-    for sentence, tags in itertools.islice(batches, steps):
+    for step in range(steps):
+        if step == untimed:
+            start = clock()
+        sentence, tags = next(batches)
         optimizer.zero_grad()
         sentence, tags = (each.to(device, non_blocking=True) for each in (sentence, tags))
         loss = nn.functional.cross_entropy(model(sentence), tags.flatten())
         loss.backward()
         optimizer.step()
     result = [loss.item(), torch.rand(()).item()]
-    seconds, peak = (clock() - start) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = (clock() - start) / (steps - untimed)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"seconds": seconds, "result": result, "peak": peak / 1024}), flush=True)
 """
 TOOL = [sys.executable, "-m", "cudatriage"]
@@ -80,7 +84,7 @@ WAYS = {
 # glibc then keeps freed memory, as a GPU's allocator does. Otherwise how many pages a step faults
 # in depends on the order of the heap, and differs by several percent between two plain jobs.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-SIZES = {"small": (32, 5), "large": (256, 1)}  # the model's width, and the steps in a turn
+SIZES = {"small": (32, 12), "large": (256, 1)}  # the model's width, and the steps in a turn
 
 
 def take_turns(commands: list[list[str]], turns: int, folder: str) -> list[list[dict]]:

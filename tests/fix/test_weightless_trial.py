@@ -15,7 +15,7 @@ def test_a_clean_scan_holds_only_with_real_weights(tmp_path):
     """
     trial = from_plain(Report, scan(tmp_path, source, "--weights", "none")[1])
     check = trial.audit.loaders[0].checks[0]
-    change, before = ProposedChange("add-shift", "shift"), Pinpoint(op=check.op, site=check.site)
+    change, before = ProposedChange("set-limit", "raise it"), Pinpoint(op=check.op, site=check.site)
 
     def result(**changes):
         audit = dataclasses.replace(trial.audit, **changes)

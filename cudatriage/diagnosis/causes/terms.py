@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from cudatriage.diagnosis.causes.cause_facts import CauseFacts, NotMeasured
+from cudatriage.diagnosis.causes.library_habits import habits_of
 from cudatriage.migrations import RETIRED_FACTS
 
 _INDEX_FAMILIES = ("index-select", "gather-scatter", "tensor-index")
@@ -101,8 +102,8 @@ class Terms(CauseFacts):
             return True
         if not self.position_name:
             return self.runs_past_the_end and not known.arrived
-        # A step of decoding has one position, and transformers makes its positions itself.
-        is_made_by_the_model = known.distinct == 1 or known.library == "transformers"
+        # A step of decoding has one position, and a library may make the positions itself.
+        is_made_by_the_model = known.distinct == 1 or habits_of(known.library).makes_positions
         return self.runs_past_the_end or (is_made_by_the_model and not self.arrived)
 
     # How the value came about

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
+from cudatriage.diagnosis.causes.library_habits import habits_of
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.probe.protocol.census import Census, Split
 from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Link, Pinpoint, SampleSource
@@ -161,11 +162,11 @@ def raise_limit(found: Mismatch) -> ProposedChange:
     )
     if setting is not None and setting.kind == "count" and found.limit < needed <= setting.value:
         change = ProposedChange("set-limit", _keeping_the_count(found, setting), new)
-    takes_labels = setting is None and terms.library == "transformers" and terms.is_given_label
+    takes_labels = setting is None and terms.is_given_label
     return dataclasses.replace(
         change,
         objections=tuple(_against_raising(found, needed)),
-        target="num_labels" if takes_labels else None,
+        target=habits_of(terms.library).class_count_argument if takes_labels else None,
     )
 
 
@@ -207,8 +208,8 @@ def _raising_unknown(found: Mismatch, needed: int) -> str:
         return f"Raise {terms.class_setting} from {found.limit} to at least {needed}"
     if terms.is_unknown_token:
         return f"Give the model a vocab_size of at least {needed}"
-    if terms.library == "transformers" and terms.is_label:
-        return f"Load the model with a num_labels of at least {needed}"
+    if (argument := habits_of(terms.library).class_count_argument) and terms.is_label:
+        return f"Load the model with a {argument} of at least {needed}"
     where = f", where {short_place(built[0])} builds it" if built else ""
     if terms.is_label:
         return f"Give the model and the loss at least {needed} classes{where}"
@@ -279,7 +280,7 @@ def _against_moving(found: Mismatch, amount: int) -> Iterator[str]:
 def ignore(found: Mismatch) -> ProposedChange:
     """Leave the value out of the loss."""
     terms, value = found.terms, found.value
-    if terms.library == "transformers" and terms.ignored is not None:
+    if habits_of(terms.library).builds_its_loss and terms.ignored is not None:
         text = f"Drop the rows labelled {value} from {terms.dataset}"
         text += f", or map that label to {terms.ignored}"
     elif terms.loss_class and terms.loss_can_ignore:

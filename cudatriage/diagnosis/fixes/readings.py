@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
+from cudatriage.diagnosis.causes.library_habits import habits_of
 from cudatriage.diagnosis.causes.terms import Terms
 from cudatriage.diagnosis.fixes import changes
 from cudatriage.diagnosis.fixes.changes import Mismatch
@@ -234,7 +235,7 @@ def _void(found: Mismatch) -> Cause | None:
     if ignoring.objections:
         return None
     # A stray `- 1` gives -1 too, and ignoring that would drop class 0 unseen.
-    is_from_a_library = terms.arrived and terms.library == "transformers"
+    is_from_a_library = terms.arrived and habits_of(terms.library).builds_its_loss
     is_placed = terms.origin_op or terms.stored or is_from_a_library or found.is_whole
     if value == -1 and not is_placed:
         return None

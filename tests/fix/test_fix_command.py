@@ -133,6 +133,7 @@ def test_an_option_is_set_in_the_command(tmp_path, arguments):
     assert report["fix"]["effects"][0].startswith("6 classes, with 13 to 14 samples each")
 
 
+@pytest.mark.slow
 def test_a_module_and_a_config_are_edited_only_for_the_trial_until_apply(tmp_path):
     (tmp_path / "job.yaml").write_bytes(b"# leaves\r\nkinds: 4   # so far\r\n")
     write_script(tmp_path, "ROWS = 2", "sizes.py")

@@ -98,6 +98,7 @@ def test_a_failure_of_the_fallback_is_not_blamed_on_the_job(tmp_path):
     assert (outcomes(report), report["events"]) == ([("cpu", "fallback-limit")], [])
 
 
+@pytest.mark.slow
 def test_a_healthy_job_is_unchanged_and_a_printed_error_is_no_finding(tmp_path):
     (tmp_path / "crash.log").write_text(LOSS_ASSERT)
     source = """

@@ -105,6 +105,7 @@ def test_an_endless_job_is_stopped_and_its_token_files_are_scanned(tmp_path):
     assert report["events"][0]["causes"][0]["id"] == "vocab-mismatch"
 
 
+@pytest.mark.slow
 def test_ranks_share_the_work_and_give_one_report(tmp_path):
     source = """
         import os
@@ -153,6 +154,7 @@ def test_ctrl_c_keeps_the_result_so_far(tmp_path):
     assert not report["audit"]["complete"]
 
 
+@pytest.mark.slow
 def test_a_scan_that_is_killed_leaves_its_bad_samples_in_the_report(tmp_path):
     # The pause makes the scan record its progress before the long wait.
     source = SLOW.replace(

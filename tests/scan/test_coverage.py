@@ -348,6 +348,7 @@ def test_the_checks_behind_a_cuda_extension_are_named(tmp_path):
     assert (status, report["audit"]["left_out"][0]) == (3, told)
 
 
+@pytest.mark.slow
 def test_the_loaders_of_two_scripts_are_kept_apart(tmp_path):
     first = "import torch\nfor y in torch.utils.data.DataLoader([1] * 29 + [5], 2):\n"
     write_script(tmp_path, first + "    torch.nn.functional.one_hot(y, 3)", "first.py")

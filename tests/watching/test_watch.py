@@ -159,6 +159,7 @@ def test_an_op_that_is_not_checked_blames_no_other_and_gives_the_last_batches(tm
     assert "The last batches held samples 204, 205" in report["warnings"][0]
 
 
+@pytest.mark.slow
 def test_the_jobs_fate_is_its_own(tmp_path):
     source = """
         import os, subprocess, sys, time
@@ -197,6 +198,7 @@ def test_a_compiled_step_is_never_run_eagerly(tmp_path):
     assert watch(tmp_path, source, env={})[0].stdout == "10\n"
 
 
+@pytest.mark.slow
 def test_ranks_give_one_report(tmp_path):
     command = (
         "torchrun",
@@ -224,6 +226,7 @@ def test_env_watch_and_the_python_function(tmp_path):
     assert verdict in plain(tmp_path, "import cudatriage; cudatriage.watch()\n" + source).stderr
 
 
+@pytest.mark.slow
 def test_a_job_in_the_background_is_followed_to_its_crash(tmp_path):
     write_script(tmp_path, "import time; time.sleep(3); print('awake')" + SHIFTED_LABEL)
     done = cudatriage(
@@ -241,6 +244,7 @@ def test_a_job_in_the_background_is_followed_to_its_crash(tmp_path):
     assert saved_report(tmp_path)["pinpoint"]["sample"] == 13
 
 
+@pytest.mark.slow
 def test_another_program_in_the_background_can_print_after_watch_has_gone(tmp_path):
     script = "(while [ ! -e go ]; do sleep .1; done; echo late; touch done) &"
     with open(tmp_path / "printed", "w") as printed:

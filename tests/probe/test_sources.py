@@ -1,5 +1,8 @@
 """The data behind a bad element: its file, its row, and the line of data code that made it."""
 
+import os
+import tempfile
+
 import pytest
 
 from tests.probe.jobs import probe, traced
@@ -417,3 +420,16 @@ def test_a_few_numbers_do_not_identify_a_row_that_holds_very_many(tmp_path):
     """
     found = probe(tmp_path, source).pinpoint
     assert found.sample == 1 and not (found.source and found.source.entries)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a file system in memory")
+def test_data_that_was_staged_in_shared_memory_has_its_file_named(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as staged:
+        source = f"""
+        class Rows(Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, i): return int(open(f"{staged}/{{i}}.txt").read())
+        for i in range(4): print(9 * (i == 2), file=open(f"{staged}/{{i}}.txt", "w"), flush=True)
+        for y in DataLoader(Rows(), 2): F.one_hot(y, 3)
+        """
+        assert probe(tmp_path, source).pinpoint.source.files == (f"{staged}/2.txt",)

@@ -47,7 +47,9 @@ LABEL_FAMILIES = ("class-target", "bce-target", "gather-scatter")
 _LABEL_FILES = re.compile("mask|label|target|annot|seg|gt", re.IGNORECASE)
 _ID_COLUMN = re.compile(r"(?i)(?:.*[_ -])?(?:id|uid|uuid|guid|idx|key)|file_?name")
 _tables: dict[int, list[str]] = {}  # by the id of the dataset that read them
-_NO_DATA = re.compile(r"^/(?:proc|sys|dev|etc|usr/(?:lib|share))/|\.(?:pyc?|pyc\.\d+|so|lock)$")
+_NO_DATA = re.compile(
+    r"^/(?:proc|sys|dev(?!/shm/)|etc|usr/(?:lib|share))/|\.(?:pyc?|pyc\.\d+|so|lock)$"
+)
 # Such functions open their file in native code, which Python does not hear of.
 _READS_A_PATH = re.compile(r"(?i)(?:im)?read|load|decode_")
 _FILE_NAME = re.compile(r"[^\n]*[^\s.]\.[A-Za-z][A-Za-z0-9]{1,4}")

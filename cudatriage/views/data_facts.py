@@ -103,8 +103,12 @@ def _range(split: Split) -> object:
 
 
 def lists_every_value(split: Split) -> bool:
-    """A census of many different values lists only those at each end."""
-    return len(split.values) >= (split.distinct or 0)
+    """A census of many different values lists only those at each end, and may not count them."""
+    return split.distinct is not None and len(split.values) >= split.distinct
+
+
+def _how_many(split: Split) -> str:
+    return "many" if split.distinct is None else f"{split.distinct:,}"
 
 
 def _values_of(split: Split) -> str:
@@ -113,7 +117,7 @@ def _values_of(split: Split) -> str:
     every = [each.value for each in split.values]
     gaps = sum(high - low > 1 for low, high in itertools.pairwise(every))
     if not lists_every_value(split) or (gaps >= MOST_RUNS and split.distinct):
-        spread = f"{split.distinct:,} different ones, from {split.min} to {split.max}"
+        spread = f"{_how_many(split)} different ones, from {split.min} to {split.max}"
         return f"{spread}; bad{in_samples}" if in_samples else spread
     counts = {each.samples for each in split.values}
     if len(every) > 1 and not gaps and len(counts) == 1 and (samples := counts.pop()):
@@ -139,7 +143,7 @@ def caption(split: Split) -> str:
     read = how_much_was_read(split)
     if lists_every_value(split):
         return read
-    return f"{read}: of {split.distinct:,} different values, only those at each end"
+    return f"{read}: of {_how_many(split)} different values, only those at each end"
 
 
 def _difference(found: FileDifference) -> str:

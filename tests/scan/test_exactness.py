@@ -164,3 +164,9 @@ def test_joining_batches_changes_no_verdict(tmp_path, ids, size, used, bad):
     assert ([row["sample"] for row in loader["bad"]], loader["checked"]) == (bad, 900)
     if used == "ids - 1":
         assert [(row["value"], row["count"]) for row in loader["bad"]] == [(10, 2)] * 2
+
+
+def test_joining_batches_still_counts_each_of_many_classes(tmp_path):
+    source = "for y in DataLoader([n % 300 for n in range(6000)], 20): F.one_hot(y, 300)"
+    (check,) = scan(tmp_path, source)[1]["audit"]["loaders"][0]["checks"]
+    assert (check["census"]["distinct"], check["census"]["values"][0]["samples"]) == (300, 20)

@@ -135,3 +135,15 @@ def test_a_row_of_tokens_that_windows_are_cut_from_is_read_whole(tmp_path):
     done, report = scan(tmp_path, source, "--max-idle", "0")
     assert (done.returncode, listed(report)) == (1, [[30_000, 49_000]]), done.stderr
     assert report["pinpoint"]["source"]["entries"] == ["text[30000]"]
+
+
+def test_a_tensor_that_is_sliced_twice_is_counted_once(tmp_path):
+    loop = """
+for i in range(0, 596, 4):
+    table(X[i : i + 4]).sum().backward()
+    F.one_hot(X[i + 1 : i + 5], 50)
+    optimizer.step()
+"""
+    _, report = scan(tmp_path, DATA + loop, "--max-idle", "0")
+    assert listed(report) == [[411, 590]] * 2
+    assert report["verdict"].startswith("2 of the 600 samples checked are bad.")

@@ -137,6 +137,13 @@ def test_census_bars_never_merge_across_the_limit_or_over_values_that_are_not_li
     assert [bar.label for bar in drawn[7:9]] == ["7", "992"]
 
 
+def test_a_census_that_could_not_count_its_values_claims_no_gap_between_its_ends():
+    ends = dict.fromkeys([*range(50), *range(950, 1000)], 2)
+    census = replace(counts(ends, limit=999), distinct=None)
+    assert "many different ones, from 0 to 999" in words(changed(census=census))
+    assert all("to" not in bar.label for bar in census_bars(census, 999)[0])
+
+
 def test_a_large_mask_is_drawn_whole_and_keeps_a_single_bad_pixel():
     masks = torch.zeros(2, 301, 500, dtype=torch.long)
     masks[1, :, 250:], masks[1, 3, 5], masks[1, 300, 499] = 2, 38, 75

@@ -16,6 +16,7 @@ from cudatriage.probe.protocol.records import Finding, ScanFinding, ScanIncremen
 from cudatriage.report import Audit, AuditGroup, AuditLoader, NextStep, Report
 
 _Increments = list[list[ScanIncrement]]  # those of one loader, from each process that scanned it
+_Key = tuple[str, int | None]  # a script, and a loader's number in it
 MOST_IN_VERDICT, MOST_WARNINGS = 2, 8  # of the things that were left out
 PARTLY_CHECKED = 3
 NOTHING_CHECKED = "Nothing could be checked. This does not mean that the data is clean."
@@ -72,7 +73,7 @@ def with_scan(
         base,
         source="scan",
         audit=audit,
-        verdict=_verdict(audit, reports),
+        verdict=_verdict(audit, reports, _by_data(parts, loaders)),
         next_step=(word == "too-old" and base.next_step) or next_step,
         events=(),
         pinpoint=None,
@@ -101,8 +102,8 @@ def _script(process: Process) -> str:
     return f"ranks of {process.identity.parent}" if is_rank else process.identity.name
 
 
-def _by_loader(processes: Sequence[Process]) -> dict[tuple[str, int | None], _Increments]:
-    parts: dict[tuple[str, int | None], _Increments] = {}
+def _by_loader(processes: Sequence[Process]) -> dict[_Key, _Increments]:
+    parts: dict[_Key, _Increments] = {}
     for process in processes:
         own = collections.defaultdict(list)
         for each in process.scans:
@@ -183,10 +184,22 @@ def _group(loader: AuditLoader, check: int | None, explained: Report | None) -> 
     return dataclasses.replace(group, cause=next(iter(causes), None))
 
 
-def _verdict(audit: Audit, reports: Sequence[Report]) -> str:
-    checked = sum(loader.checked or 0 for loader in audit.loaders if loader.checks or loader.bad)
+def _by_data(
+    parts: dict[_Key, _Increments], loaders: dict[_Key, AuditLoader]
+) -> list[list[AuditLoader]]:
+    """Group the loaders that read the very same rows, so that those are counted once."""
+    groups = collections.defaultdict(list)
+    for (script, number), loader in loaders.items():
+        first = parts[script, number][0][-1].same_rows_as
+        if loader.checks or loader.bad:
+            groups[script, number if first is None else first].append(loader)
+    return list(groups.values())
+
+
+def _verdict(audit: Audit, reports: Sequence[Report], by_data: list[list[AuditLoader]]) -> str:
+    checked = sum(max(loader.checked or 0 for loader in alike) for alike in by_data)
     unit = "tokens" if {loader.dataset for loader in audit.loaders} == {"token file"} else "samples"
-    bad = sum(len(loader.samples) for loader in audit.loaders)
+    bad = sum(len({n for loader in alike for n in loader.samples}) for alike in by_data)
     first = f" {reports[0].verdict}" if reports else ""
     if bad:
         return (

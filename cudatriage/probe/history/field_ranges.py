@@ -95,18 +95,20 @@ class ValueCounts:
     binned: dict[Span, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, need: Requirement, *, may_be_bad: bool = True) -> ValueCounts:
+    def of(cls, need: Requirement, *, may_be_bad: bool = True, batches: int = 1) -> ValueCounts:
+        """Count a tensor. One that joins several `batches` keeps as many values as they would."""
+        kept = KEPT_AT_EACH_END * batches
         made, (values, counts) = cls(need.limit or 1), counted_values(need.tensor)
         if may_be_bad:
             refused = need.on(values).bad
-            made.count(values[refused].tolist(), counts[refused].tolist(), is_bad=True)
+            made.count(values[refused].tolist(), counts[refused].tolist(), kept, is_bad=True)
             values, counts = values[~refused], counts[~refused]
-        made.count(values.tolist(), counts.tolist(), is_bad=False)
+        made.count(values.tolist(), counts.tolist(), kept, is_bad=False)
         return made
 
-    def count(self, values: list[int], counts: list[int], *, is_bad: bool) -> None:
-        """Add these sorted distinct values, each with its count."""
-        start, stop = KEPT_AT_EACH_END, len(values) - KEPT_AT_EACH_END
+    def count(self, values: list[int], counts: list[int], kept: int, *, is_bad: bool) -> None:
+        """Add these sorted distinct values, of which `kept` at each end are counted singly."""
+        start, stop = kept, len(values) - kept
         if start < stop:
             self._bin(values[start:stop], counts[start:stop], is_bad)
             values, counts = values[:start] + values[stop:], counts[:start] + counts[stop:]

@@ -266,6 +266,7 @@ class ScanIncrement(AuditIncrement):
 
     checked: int = 0
     is_share: bool = False  # other ranks check the rest
+    same_rows_as: int | None = None  # an earlier loader, where the job slices one tensor twice
     unchecked_fields: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)  # remarks on how it was checked
     refuted: list[int] = field(default_factory=list)  # checks of which no row is to be listed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import operator
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -67,7 +68,12 @@ class BatchVerdict:
 
     @classmethod
     def counting(
-        cls, count: int, fields: Fields, needs: list[Requirement | None], failed: Container[int]
+        cls,
+        count: int,
+        batches: int,
+        fields: Fields,
+        needs: list[Requirement | None],
+        failed: Container[int],
     ) -> BatchVerdict:
         """Begin a verdict with the values of a batch's fields and of its checked indices."""
         verdict = cls(count)
@@ -78,7 +84,9 @@ class BatchVerdict:
                 verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0
         for position, need in enumerate(needs):
             if need is not None and need.limit:
-                verdict.counts[position] = ValueCounts.of(need, may_be_bad=position in failed)
+                verdict.counts[position] = ValueCounts.of(
+                    need, may_be_bad=position in failed, batches=batches
+                )
                 if need.tensor.numel() != count:
                     verdict.has_long_rows.add(position)
         return verdict
@@ -157,7 +165,8 @@ class BatchChecker:
         is_by_row &= all(self.checks[at].reads for at in failed)
         if is_wide and not is_by_row:
             return self._in_parts(samples, indices, self.batch_size)
-        verdict = BatchVerdict.counting(len(indices), fields, needs, failed)
+        batches = math.ceil(len(indices) / self.batch_size) if is_wide else 1
+        verdict = BatchVerdict.counting(len(indices), batches, fields, needs, failed)
         is_partial = (None in needs and not failed) or self.recipe.missed_a_part
         verdict.skipped = len(indices) if is_partial else 0
         if is_by_row:

@@ -82,6 +82,13 @@ class OwnLoader(data.DataLoader[Any]):
         if is_unclear:
             self.name += f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
+    def has_the_rows_of(self, other: Any) -> bool:
+        """Whether both draw the same rows of one tensor, as for a text and its shifted targets."""
+        if self.draws is None or not isinstance(other, OwnLoader) or other.draws is None:
+            return False
+        ours, theirs = (vars(each.dataset)["tensors"][0] for each in (self, other))
+        return ours is theirs and self.draws.keys == other.draws.keys
+
     @property
     def has_given_all(self) -> bool:
         """Whether a job that has finished has had every sample that it could have drawn."""

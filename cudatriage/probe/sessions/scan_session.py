@@ -187,6 +187,9 @@ class ScanSession(Session):
             next(self._numbers), loader, draws, self._history, self.process.emit, self.note
         )
         job = JobObjects.of(job_stack(), [])
+        if isinstance(loader, OwnLoader):
+            twins = (each for each in self._scans if loader.has_the_rows_of(each.loader))
+            scan.status.same_rows_as = next((each.status.loader for each in twins), None)
         scan.states.add(digest)
         scan.is_made_up = self._weights.may_have_made(loader.dataset)
         name = scan.status.name or loader_name(loader.dataset, job, loader)

@@ -170,3 +170,14 @@ def test_joining_batches_still_counts_each_of_many_classes(tmp_path):
     source = "for y in DataLoader([n % 300 for n in range(6000)], 20): F.one_hot(y, 300)"
     (check,) = scan(tmp_path, source)[1]["audit"]["loaders"][0]["checks"]
     assert (check["census"]["distinct"], check["census"]["values"][0]["samples"]) == (300, 20)
+
+
+def test_a_kind_that_a_real_step_has_met_gets_no_trial(tmp_path):
+    source = """
+    for y in DataLoader([9 * (n % 4 == 1) for n in range(80)], 4):
+        print("step", y.tolist())
+        F.one_hot(y, 3)
+    """
+    done, report = scan(tmp_path, source)
+    assert listed(report) == [list(range(1, 80, 4))]
+    assert set(done.stdout.splitlines()) == {"step [0, 9, 0, 0]"}

@@ -190,7 +190,7 @@ class LoaderScan:
                     "would fail the first loader's checks"
                 )
             if like is None:
-                self._trials.append(Trials(done, rows))
+                self._trials.append(Trials(done, rows, self.shown))
                 if self.draws is not None:
                     self._trials[-1].choose(unusual_values(learned, self.shown, done.extremes))
         finally:

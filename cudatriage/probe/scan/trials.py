@@ -20,6 +20,7 @@ from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
 from .batch_check import MOST_OF_A_KIND, Kind, kind_of
 from .data_pass import MOST_DRAWS, DataPass, Unusual
+from .recordings import MetCheck, Recording
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
 
@@ -37,8 +38,11 @@ class Trial:
 class Trials:
     """Those that follow from one pass."""
 
-    def __init__(self, done: DataPass, rows: dict[int, BadSample]) -> None:
-        """`rows` are the pass's bad samples, by their number among all of the loader's rows."""
+    def __init__(self, done: DataPass, rows: dict[int, BadSample], shown: list[Recording]) -> None:
+        """`rows` are the pass's bad samples, by their number among all of the loader's rows.
+
+        A kind that one of the `shown` steps has already brought to its op needs no trial.
+        """
         self.needs_this_process = done.needs_this_process
         self._pass: Any = done  # until all have been given
         self._settled = {row.sample for row in rows.values()}
@@ -49,9 +53,11 @@ class Trials:
             is_replayed = row.check is not None and row.check < len(checks)
             if is_replayed and checks[row.check or 0].need.low is not None:
                 self._kinds[kind_of(row)][number] = row
+        confirmed = set(_kinds_met(checks, shown))
         self._all = [
             Trial(self, index, None, kind, not checks[kind[0]].reads)
             for kind, alike in itertools.islice(self._kinds.items(), MOST_TRIALS)
+            if kind not in confirmed
             for index in self._spread(alike.values())
         ]
         # Those that may well pass go first, since a failure can end the job.
@@ -147,6 +153,15 @@ class Trials:
                     tensors = [t for path, t in fields.items() if field_kind(path) == unusual.path]
                     if _has(tensors, unusual):
                         yield index
+
+
+def _kinds_met(checks: list[MetCheck], shown: list[Recording]) -> Iterator[Kind]:
+    """The kinds of bad index that real steps gave to these checks."""
+    positions = {check.key: at for at, check in enumerate(checks)}
+    for met in (check for each in shown if each.failed for check in each.checks):
+        if met.key in positions and met.need.limit and met.need.total is None:
+            for value in met.need.tensor[met.need.bad].unique().tolist():
+                yield kind_of(BadSample(None, positions[met.key], value))
 
 
 def _has(tensors: list[Any], unusual: Unusual) -> bool:

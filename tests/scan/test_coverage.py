@@ -169,6 +169,38 @@ FOUND = {
         """,
         [[], [30]],
     ),
+    "a field that the model begins to use": (
+        """
+        class Model(nn.Module):
+            calls = 0
+            def forward(self, batch):
+                self.calls += 1
+                if self.calls > 20: step(batch["extra"])
+                step(batch["y"])
+        model = Model()
+        rows = [dict(y=y, extra=z) for y, z in zip(labels(400), labels(400, at307=5))]
+        for batch in DataLoader(rows, 4): model(batch)
+        """,
+        [[307]],
+    ),
+    "one dataset that is wrapped anew for each epoch": (
+        """
+        rows = labels(60, at41=7)
+        for _ in range(3):
+            for (y,) in DataLoader(TensorDataset(rows), 4): step(y)
+        """,
+        [[41]],
+    ),
+    "only the sample that fails, and not all that share its task": (
+        """
+        tasks = (torch.arange(90) >= 60).long()
+        heads = nn.Linear(2, 3), nn.Linear(2, 2)
+        rows = labels(90, at60=2).where(torch.arange(90) <= 60, 0)
+        for y, task in DataLoader(TensorDataset(rows, tasks), 4):
+            F.cross_entropy(heads[task[0]](torch.ones(len(y), 2)), y.cuda()).backward()
+        """,
+        [[60]],
+    ),
 }
 
 
@@ -216,6 +248,38 @@ LEFT_OUT = {
         loader = DataLoader(Shards(), 4)
         epoch(loader)
         """,
+    "an index of index_copy_ in the steps of loader, which changes": """
+        loader, bank = DataLoader(labels(400), 4), torch.zeros(100).cuda()
+        for n, y in enumerate(loader):
+            at = 4 * n
+            step(y); bank.index_copy_(0, torch.arange(len(y)).cuda() + at, y.float().cuda())
+        """,
+    "an index of __getitem__ in the steps of loader, which changes": """
+        loader, rates, seen = DataLoader(labels(400), 4), torch.ones(50).cuda(), []
+        for y in loader:
+            step(y); rates[torch.tensor([len(seen), 0]).cuda()]; seen.append(y)
+        """,
+    "a check by cross_entropy that only some samples of rows get": """
+        rows = [(n % 3, "ab"[n >= 60]) for n in range(90)]
+        heads = dict(a=nn.Linear(2, 3), b=nn.Linear(2, 2))
+        for y, task in DataLoader(rows, 4):
+            F.cross_entropy(heads[task[0]](torch.ones(len(y), 2)), y.cuda()).backward()
+        """,
+    "a check by one_hot that only some samples of rows get": """
+        rows = [(n % 3, n >= 60) for n in range(90)]
+        for y, is_special in DataLoader(rows, 4):
+            step(y)
+            if is_special.any(): F.one_hot(y.cuda(), 2)
+        """,
+    "the data that train.py:27 uses, which only later steps reach": """
+        import _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS = 0
+        table = nn.Embedding(20, 2)
+        for n, ids in enumerate(DataLoader(torch.zeros(400, 30).long(), 4)):
+            width = min(30, 5 + n // 4)
+            ids = ids[:, :width]
+            table(ids) + table(torch.arange(ids.size(1)))
+        """,
     "held_out, which the job built but did not get to use": """
         held_out = DataLoader(labels(40, at30=7), 4)
         for n, y in enumerate(DataLoader(labels(400), 4)):
@@ -241,6 +305,35 @@ CLEAN = {
             step(y)
             if weighted: net(torch.ones(4, 2)).sum(1).mul(ids).sum().backward()
             if n % 10 == 9: print("at", ids.tolist())
+        """,
+        [80],
+    ),
+    "late branches that only save, report, update or use a loader that is known": (
+        """
+        import types, _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS, args = 0, types.SimpleNamespace(extra_step=0)
+        def evaluate(batches):
+            for y in batches: step(y)
+        def log(n):
+            if n % 50 != 49: return
+            print(net(torch.ones(1, 2)), nn.MSELoss()(torch.ones(1), torch.ones(1)))
+        held_out = DataLoader(labels(40), 4)
+        for n, y in enumerate(DataLoader(labels(80), 4)):
+            step(y); log(n)
+            if n % 10 == 0: step(y)
+            if args.extra_step > 0: step(y)
+            if n % 10 == 9: torch.save(net.state_dict(), "net.pt"); evaluate(held_out)
+        """,
+        [80, 40],
+    ),
+    "random draws that stay within their table, or are drawn again": (
+        """
+        import numpy, random
+        table = torch.ones(1000).cuda()
+        for y in DataLoader(labels(80), 4):
+            step(y)
+            table[torch.randint(1000, (4,))], table[numpy.random.randint(0, 1000, 4)]
+            while random.randint(0, 9) in (0, 9): pass
         """,
         [80],
     ),
@@ -376,15 +469,69 @@ def test_a_model_on_the_meta_device_does_no_harm(tmp_path):
     assert scan(tmp_path, source)[0].returncode == 0
 
 
-def test_a_loss_that_only_a_late_step_calls_is_reached(tmp_path):
-    source = """
-        held_out = labels(9, at3=4)
-        for n, y in enumerate(DataLoader(labels(400), 4)):
+LATE_LOSSES = {
+    "in the loop": """
+        for n, y in enumerate(loader):
             step(y)
             if n == 20: print(F.cross_entropy(net(torch.ones(9, 2)), held_out.cuda()))
+        """,
+    "over slices": """
+        for n, y in enumerate(loader):
+            step(y)
+            if n == 20:
+                for at in range(0, 9, 3): step(held_out[at : at + 3])
+        """,
+    "after a continue, and a flag": """
+        for n, y in enumerate(loader):
+            step(y)
+            is_early = n < 20
+            if is_early: continue
+            step(held_out)
+        """,
+    "in a method's method": """
+        class Trainer:
+            seen, judge = 0, nn.CrossEntropyLoss()
+            def validate(self): self.judge(net(torch.ones(9, 2)), held_out.cuda())
+            def train_on(self, y):
+                step(y); self.seen += len(y)
+                if self.seen > 80: self.validate()
+        trainer = Trainer()
+        for y in loader: trainer.train_on(y)
+        """,
+    "in a callback that a library calls": """
+        def on_batch_end(number):
+            if number % 30 != 29: return
+            step(held_out)
+        library = dict(callbacks=[on_batch_end], loader=loader, step=step)
+        loop = "for n, y in enumerate(loader): step(y); callbacks[0](n)"
+        exec(compile(loop, "/site-packages/library.py", "exec"), library)
+        """,
+}
+
+
+@pytest.mark.parametrize("case", LATE_LOSSES)
+def test_a_loss_that_only_a_late_step_calls_is_reached(tmp_path, case):
+    data = "held_out, loader = labels(9, at3=4), DataLoader(labels(400), 4)"
+    status, report = scanned(tmp_path, data + textwrap.dedent(LATE_LOSSES[case]))
+    assert (status, report["pinpoint"]["value"]) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "torch.randint(1, 5001, (4,))",
+        "torch.tensor(numpy.random.randint(5001, size=4))",
+        "torch.tensor([random.randint(0, 5000)])",
+    ],
+)
+def test_a_real_step_draws_the_highest_random_index(tmp_path, draw):
+    source = f"""
+        import numpy, random
+        for y in DataLoader(labels(400), 4):
+            step(y); torch.ones(5000).cuda()[{draw}.cuda()]
     """
     status, report = scanned(tmp_path, source)
-    assert (status, report["pinpoint"]["value"]) == (1, 4)
+    assert (status, report["pinpoint"]["value"]) == (1, 5000)
 
 
 GROWING = """

@@ -159,6 +159,12 @@ def is_integer(tensor: Tensor) -> bool:
     return tensor.dtype in _INTEGERS
 
 
+def as_integers(field: Tensor) -> Tensor | None:
+    """A field that holds integers, or a flag for each sample as 0 and 1. None for any other."""
+    values = field.byte() if field.dtype is torch.bool and field.dim() == 1 else field
+    return values if is_integer(values) and values.numel() else None
+
+
 def notable_values(tensor: Tensor) -> set[int]:
     """A tensor's markers, and its ends apart from those: 255 would hide a label of 19."""
     ends: Any = map(Tensor.item, tensor.aminmax())  # quicker than `int`

@@ -17,14 +17,14 @@ from ..checks.requirement import Requirement
 from ..data.contents import snapshot
 from ..data.fetcher import CannotFetch, fetch, fetch_all
 from ..data.sample_reads import source_to_list
-from ..history.field_ranges import MARKERS, ValueCounts, field_kind, is_integer, notable_values
+from ..history.field_ranges import MARKERS, ValueCounts, as_integers, field_kind, notable_values
 from ..libraries.adapters import ask
 from ..protocol.debug_log import tolerated
 from ..protocol.pinpoint import Number, SampleSource
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..tensors import Path, first_true, leaves, number, on_host
 from .recipe import Fields, Recipe
-from .recordings import MetCheck
+from .recordings import MetCheck, words_in
 
 LONGEST_ERROR = 300
 MOST_OF_A_KIND = 8  # of a stream's bad samples, kept to be tried on a real step
@@ -56,6 +56,7 @@ class BatchVerdict:
     loaded_bytes: int = 0
     notable: dict[Path, set[int]] = field(default_factory=dict)
     widths: dict[Path, int] = field(default_factory=dict)
+    words: set[tuple[Path, str]] = field(default_factory=set)
     counts: dict[int, ValueCounts] = field(default_factory=dict)  # for each check of an index
     has_long_rows: set[int] = field(default_factory=set)  # checks with several elements a sample
     examples: dict[Kind, Example] = field(default_factory=dict)
@@ -79,8 +80,8 @@ class BatchVerdict:
         verdict = cls(count)
         for path, tensor in fields.items():
             verdict.loaded_bytes += tensor.nbytes
-            if is_integer(tensor) and tensor.numel():
-                verdict.notable.setdefault(field_kind(path), set()).update(notable_values(tensor))
+            if (values := as_integers(tensor)) is not None:
+                verdict.notable.setdefault(field_kind(path), set()).update(notable_values(values))
                 verdict.widths[field_kind(path)] = tensor.size(-1) if tensor.dim() > 1 else 0
         for position, need in enumerate(needs):
             if need is not None and need.limit:
@@ -105,6 +106,7 @@ class BatchVerdict:
             for check, counts in part.counts.items():
                 whole.counts.setdefault(check, ValueCounts()).update(counts)
             whole.has_long_rows |= part.has_long_rows
+            whole.words |= part.words
             whole.examples |= part.examples
             whole.suspects |= part.suspects
             whole.sample_check = whole.sample_check or part.sample_check
@@ -121,6 +123,7 @@ class BatchChecker:
     is_stream: bool = False
     keeps_rows_apart: bool = False  # so `check` may be given several batches at once
     measures_lengths: bool = False
+    reads_words: bool = False  # the job's batches hold some
     found: collections.Counter[Kind] = field(default_factory=collections.Counter)
     sourceless: int = 0  # bad samples since the last that had a file or a row to name
 
@@ -178,6 +181,8 @@ class BatchChecker:
         self._check_samples(verdict, samples, indices)
         if self.measures_lengths:
             verdict.lengths = list(zip(map(_length, samples), indices))
+        if self.reads_words:
+            verdict.words = {pair for sample in samples for pair in words_in(sample)}
         return verdict
 
     def _in_parts(self, samples: list[Any], indices: list[int], size: int) -> BatchVerdict:

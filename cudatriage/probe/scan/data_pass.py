@@ -36,26 +36,28 @@ MOST_REPEAT_SECONDS = 30.0  # for slow loading. Draws that this cuts off are lis
 ENOUGH_DRAWS, MOST_DRAWS = 100, 200  # of each sample; 100 miss a fault of 1 in 20 once in 170
 BATCHES_ASKED_OF_CHANCE = 64
 TRIED_AT_EACH_END = 3
+MOST_WORDS = 8  # a field with more holds names or texts, and no kinds of sample
 MOST_BATCHES = 2000  # remembered for one value
 JOINED_SAMPLES, JOINED_BYTES = 1024, 2**20  # at most, in the batches that are checked as one
 JOINED_SHARE = 16  # of the batches before them, so that a scan that is stopped loses little
 
 
 class Unusual(NamedTuple):
-    """A value, or a width, that the job's real steps have not met in a field."""
+    """A value, a word or a width that the job's real steps have not met in a field."""
 
     path: Path
-    value: int
+    value: int | str
     batches: list[int]  # that hold it
     is_width: bool = False
 
 
 class Extremes:
-    """Which batches of a pass hold the outermost values of each integer field, and the widest."""
+    """Which batches of a pass hold each field's outermost integers, its words, and the widest."""
 
     def __init__(self) -> None:
         self.values: dict[Path, dict[int, list[int]]] = {}
         self._widest: dict[Path, tuple[int, int]] = {}
+        self._words: dict[Path, dict[str, int]] = collections.defaultdict(dict)
 
     def add(self, batch: int, verdict: BatchVerdict) -> None:
         for path, notable in verdict.notable.items():
@@ -69,6 +71,15 @@ class Extremes:
                     del kept[value]
         for path, width in verdict.widths.items():
             self._widest[path] = max(self._widest.get(path, (0, 0)), (width, -batch))
+        for path, word in verdict.words:
+            if len(self._words[path]) <= MOST_WORDS:
+                self._words[path].setdefault(word, batch)
+
+    def other_words(self, usual: set[str]) -> Iterator[Unusual]:
+        """Those that the real steps have not met, in the fields that take only a few."""
+        for path, firsts in self._words.items():
+            for word in sorted(firsts.keys() - usual) if len(firsts) <= MOST_WORDS else ():
+                yield Unusual(path, word, [firsts[word]])
 
     def beyond(self, path: Path, usual: FieldRange) -> Iterator[Unusual]:
         """Those outside what the job's real steps have already passed, the furthest first."""

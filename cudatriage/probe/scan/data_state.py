@@ -13,6 +13,7 @@ import dis
 import functools
 import os
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import torch_compat
-from ..context.job_objects import attributes, is_a
+from ..context.job_objects import SCALARS, attributes, is_a
 from ..context.stack import is_user_file
 from ..libraries.adapters import ask
 from ..tensors import is_dense, on_host
@@ -52,6 +53,21 @@ def digest(loader: Any, on_tensor: Callable[[Tensor], None] = lambda tensor: Non
             marks.append((type(value).__qualname__, _contents(value)))
             waiting += ((each, depth - 1) for each in (_held_by(value) if depth else ()))
     return hash(tuple(marks))
+
+
+def holdings(dataset: Any) -> list[Any]:
+    """Name the objects that a dataset holds, without keeping them alive.
+
+    They are equal for two datasets that wrap the very same data, as where a job builds
+    `TensorDataset(x, y)` for each epoch. The digest still has to agree.
+    """
+    held = attributes(dataset).values()
+    parts = (part for each in held for part in (each if type(each) is tuple else [each]))
+    return [
+        (id(each), weakref.ref(each) if type(each).__weakrefoffset__ else None)
+        for each in parts
+        if type(each) not in SCALARS
+    ]
 
 
 def _file_state(path: Any) -> tuple[int, int] | None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..checks.requirement import Requirement
-from ..history.field_ranges import FieldRange, field_kind, field_name, is_integer
+from ..history.field_ranges import FieldRange, as_integers, field_kind, field_name, is_integer
 from ..protocol.scan_results import FieldCheck
 from ..tensors import Path, equal
 from .data_pass import Extremes, Unusual
@@ -40,6 +43,7 @@ class Coverage:
         self._ranges: dict[Path, set[_Range]] = {}  # in which a replay has tested each
         self._unreplayed: dict[tuple[Path, str], set[_Range]] = {}
         self._through_python: dict[str, bool] = {}  # by op, whether it surely takes data
+        self._changing: set[str] = set()  # the ops whose index follows a number of Python's
         self.copied: set[Path] = set()  # into a dataset that the job built later
 
     def add(self, learned: Learned, recordings: list[Recording]) -> None:
@@ -52,12 +56,18 @@ class Coverage:
             for path in read if is_range else ():
                 self._ranges.setdefault(path, set()).add(_Range.of(check.need))
         for check in learned.left_out:
-            for path in check.carried or (check.fields if check.is_replayable else ()):
+            for path in check.carried:
                 self.note_unreplayed(path, check.op, check.need)
-        made: dict[object, MetCheck] = {}
+            if check.is_replayable and not check.carried:
+                self._changing.add(check.op)
+        made: dict[object, list[MetCheck]] = collections.defaultdict(list)
         for check in (c for recording in recordings for c in recording.checks if c.is_from_python):
-            if not equal(made.setdefault(check.key, check).need.tensor, check.need.tensor):
-                self._through_python[check.op] = check.need.family in _TAKE_DATA
+            made[check.key].append(check)
+        for first, *later in made.values():
+            if _counts_up([each.need.tensor for each in (first, *later)]):
+                self._changing.add(first.op)
+            elif not all(equal(first.need.tensor, each.need.tensor) for each in later):
+                self._through_python[first.op] = first.need.family in _TAKE_DATA
 
     def note_unreplayed(self, path: Path, op: str, need: Requirement) -> None:
         """Note that a field's own values have reached a check by a way that cannot be replayed."""
@@ -77,11 +87,20 @@ class Coverage:
             tested = self._ranges.get(path, set())
             if not all(any(each.lies_within(needed) for each in tested) for needed in ranges):
                 yield f"the check of {_braced(path)} of {{}} by {op}, which cannot be replayed"
+        for op in sorted(self._changing):
+            yield f"an index of {op} in the steps of {{}}, which changes from one to the next"
         for op, takes_data in self._through_python.items():
             if takes_data or self.unread_integers:
                 yield f"the values of {{}} that reach {op} through NumPy or Python"
         for path in self.copied - self._ranges.keys():
             yield f"most of {_braced(path)} of {{}}, which the job copies into another dataset"
+
+
+def _counts_up(indices: list[Tensor]) -> bool:
+    """Whether the largest index grew by the same amount with each step, as a pointer does."""
+    tops = [int(each.max()) for each in indices if is_integer(each) and each.numel()]
+    rises = {later - earlier for earlier, later in zip(tops, tops[1:])}
+    return len(tops) > 2 and len(rises) == 1 and rises.pop() > 0
 
 
 def _braced(path: Path) -> str:
@@ -114,7 +133,8 @@ def unusual_values(
     for kind in extremes.values.keys() - followed:
         usual = FieldRange()
         for path, tensor in (item for each in passed for item in each.copies.items()):
-            if field_kind(path) == kind and is_integer(tensor) and tensor.numel():
-                usual.add(tensor)
+            if field_kind(path) == kind and (values := as_integers(tensor)) is not None:
+                usual.add(values)
         unusual = extremes.beyond(kind, usual)
         yield from (each for each in unusual if not (each.is_width and kind in measured))
+    yield from extremes.other_words(set[str]().union(*(each.words for each in passed)))

@@ -36,6 +36,7 @@ from .indexing import indexed
 from .token_files import TokenTensor
 
 REMEMBERED = 64  # indexings
+MOST_SINGLE_ROWS = 1000  # between two uses of the model
 MOST_LOOPS = 12
 QUIET_ROUNDS = 20  # of draws for each row, with none new, after which no other row is expected
 _EVERY_ROW = "Every row was checked, though the job's loop may not draw them all."
@@ -116,12 +117,15 @@ class HandSlices:
         self.loops: list[_Loop] = []
         self.token_rows: list[TokenTensor] = []
         self._turn, self._is_from_batch = turn, is_from_batch
+        self._single_rows = 0, 0  # the turn, and how many were taken in it
         self._origins: Any = WeakIdKeyDictionary()
         self._recent: collections.deque[_Indexing] = collections.deque(maxlen=REMEMBERED)
 
     def index(self, tensor: Tensor, key: Any) -> Any:
         """Give `tensor[key]`, from a loop's loader if those rows are one of its batches."""
         first, *rest = key if type(key) is tuple and key else (key,)
+        if type(first) is int and self._is_preparing():
+            return indexed(tensor, key)
         taken = loop = None
         with tolerated("follow the job's slices"), unobserved():
             taken = self._noted(tensor, first, rest)
@@ -135,6 +139,12 @@ class HandSlices:
         if taken and stored is not None and not rest and result.dim() == tensor.dim():
             self._origins[result] = _Origin(stored, taken.rows, (taken.writes, _writes(result)))
         return result
+
+    def _is_preparing(self) -> bool:
+        """Count a single row, and tell whether the job has taken too many for one batch."""
+        turn, count = self._single_rows
+        self._single_rows = self._turn(), count + 1 if turn == self._turn() else 0
+        return self._single_rows[1] > MOST_SINGLE_ROWS
 
     def _noted(self, tensor: Tensor, first: Any, rest: list[Any]) -> _Indexing | None:
         """Describe an indexing, if it is the user's own and takes whole rows of stored data."""

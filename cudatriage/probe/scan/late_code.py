@@ -1,155 +1,192 @@
-"""Finds data code in a loop that its first few steps have not reached.
+"""Finds the data code that a loop's first few steps have not reached.
 
-A scan cuts this loop after three steps, and so would never see either branch:
+A scan cuts this loop after three steps, and so would never see any of these:
 
     for step, (x, y, extra) in enumerate(loader):
         train(x, y)
         if step > 50:
-            train(x, extra)           # a field that has reached no check so far
+            train(x, extra)            # a field that has reached no check so far
         if step % 500 == 499:
             validate(DataLoader(...))  # a loader that has not been built so far
+        callback(step)                 # a loss in its own `if step % 1000 == 999`
 
-A loss in such a branch counts too, until it has run. The source is only read.
-While it shows such code, the loop is given more steps.
+While a pass is open, Python's trace function shows which of the user's functions the steps run,
+and which calls those have made. `step_branches.py` reads the rest from their source.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-import inspect
 import os
-import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..context.stack import LiveFrames, is_user, is_user_file, tree_of
+from torch import Tensor
 
-DEEPEST_CALL = 4
-_ONLY_REPORTS = re.compile(
-    r"print|len|str|format|join|info|debug|append|extend|update|zip|list|set|tolist|item"
-    r"|(?:warn|log|write|save|add_).*"
+from ..context.job_objects import FrameCopy
+from ..context.stack import LiveFrames, copy_of_locals, is_user, is_user_file
+from ..explain.limit.scopes import (
+    CodeMoment,
+    ancestors,
+    linked_tree,
+    own_nodes,
+    running_node,
+    running_scope,
 )
-_TAKES_LABELS = re.compile(r"cross_entropy$|^(?:nll_loss|criterion|loss_fn|loss_func(?:tion)?)$")
-_NAMES_A_STEP = re.compile(r"(?:step|iter|iteration)s?$")
+from ..protocol.debug_log import tolerated
+from ..tensors import Path
+from ..thread_state import in_loader, state, unobserved
+from . import step_branches
+from .step_branches import Branch, expressions, word
+
+
+class Unreached(NamedTuple):
+    """A place in the user's code that a step may get to later."""
+
+    file: str
+    line: int
+    branch: Branch  # it has been reached once a call in here has been made
+    fields: frozenset[Path | str] = frozenset()  # or their keys; it matters only while unchecked
+    is_in_the_loop: bool = True  # so that more steps may reach it
+
+
+@dataclass(eq=False)
+class CodeOfPass:
+    """What has been read of the code that runs during one pass."""
+
+    functions: set[CodeType] = field(default_factory=set)
+    has_loops: bool = False
+    places: set[Unreached] = field(default_factory=set)
 
 
 class LateCode:
-    def __init__(self) -> None:
-        self._builders: set[CodeType] = set()  # the functions that have built a loader
-        self._lines: set[tuple[str, int]] = set()  # the lines that did, or that reached a check
+    def __init__(self, carried: Callable[[Tensor], set[Path]]) -> None:
+        """`carried` gives the fields of a batch whose values a tensor holds."""
+        self._carried = carried
+        self._calls: set[tuple[CodeType, int, int]] = set()  # each made, by instruction and line
+        self._open: list[CodeOfPass] = []
+        self._missed: set[Unreached] = set()
+        self._earlier_trace: Any = None
 
-    def note_loader_built(self, stack: LiveFrames) -> None:
-        self._builders.update(frame.f_code for frame in stack)
-        self.note_reached(stack)
+    def note_calls(self, stack: LiveFrames) -> None:
+        """Hear of calls that have led to a loader or a check, which may be between two passes."""
+        self._calls.update((f.f_code, f.f_lasti, f.f_lineno) for f in filter(is_user, stack))
 
-    def note_reached(self, stack: LiveFrames) -> None:
-        self._lines.update((each.f_code.co_filename, each.f_lineno) for each in stack)
+    def follow(self, passes: Iterable[CodeOfPass]) -> None:
+        """Trace this thread for these passes from now on, or stop if there are none."""
+        self._open, is_on = list(passes), sys.gettrace() == self._trace
+        if self._open and not is_on:
+            self._earlier_trace = sys.gettrace()
+            sys.settrace(self._trace)
+        elif is_on and not self._open:
+            sys.settrace(self._earlier_trace)
 
-    def place_in(self, frame: FrameType, unchecked: set[str]) -> str | None:
-        """The first such line in the loop that `frame` is running, as "train.py:14".
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        caller, code = frame.f_back, frame.f_code
+        if caller is not None and is_user_file(caller.f_code.co_filename):
+            self._calls.add((caller.f_code, caller.f_lasti, caller.f_lineno))
+        if self._earlier_trace and (theirs := self._earlier_trace(frame, event, argument)):
+            return theirs
+        if not is_user_file(code.co_filename) or state.ours or in_loader():
+            return None
+        if all(code in each.functions for each in self._open):
+            return None
+        frame.f_trace_lines = False
+        return self._on_return
 
-        `unchecked` names the variables and keys that hold integers which no check has read.
+    def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return":
+            with tolerated("look for late code"), unobserved():
+                # Not by `copy_of_locals`: here Python would write its emptied dict back.
+                scope = _scope(frame, dict(frame.f_locals))
+                is_named = getattr(scope.owner, "name", None) == frame.f_code.co_name
+                places = set(self._unreached_in(scope, scope.owner) if is_named else ())
+                for each in self._open:
+                    each.functions.add(frame.f_code)
+                    each.places |= places
+        return self._on_return
+
+    def _in_running_loops(self, stack: LiveFrames) -> Iterator[Unreached]:
+        """What the loops that are asking for a batch hold, and the loops around those."""
+        for frame in filter(is_user, stack):
+            scope = _scope(frame, copy_of_locals(frame))
+            around = (node for node in own_nodes(scope.owner) if _is_loop_at(node, frame.f_lineno))
+            if not (loops := list(around)):
+                continue
+            asking = next((each for each in loops if _asks_at(each, frame.f_lineno)), None)
+            for each in self._unreached_in(scope, loops[0]):
+                yield each._replace(is_in_the_loop=asking in ancestors(each.branch[0]))
+            for node, tensor in step_branches.growing_sizes(asking) if asking else ():
+                if tensor is None or self._fields_in(scope.peek(tensor)):
+                    yield Unreached(scope.file, node.lineno, ())
+
+    def _unreached_in(self, scope: CodeMoment, whole: ast.AST) -> Iterator[Unreached]:
+        for branch in step_branches.late_branches(scope.owner):
+            for node in expressions(branch, scope) if whole in ancestors(branch[0]) else ():
+                place = Unreached(scope.file, node.lineno, branch)
+                if isinstance(node, ast.Call) and step_branches.may_meet_a_check(node, scope):
+                    yield place
+                elif fields := self._fields_in(scope.peek(node)):
+                    yield place._replace(fields=frozenset(fields))
+                elif word(node):
+                    yield place._replace(fields=frozenset([word(node)]))
+        for call in (node for node in own_nodes(whole) if isinstance(node, ast.Call)):
+            for builder in step_branches.loader_builders(call, scope):
+                yield Unreached(scope.file, call.lineno, (call, builder))
+
+    def _fields_in(self, value: Any) -> set[Path]:
+        return self._carried(value) if isinstance(value, Tensor) else set()
+
+    def waiting(self, code: CodeOfPass, stack: LiveFrames, unread: set[Path]) -> list[Unreached]:
+        """The places that no step has reached, as a pass is asked for a batch.
+
+        `unread` are the fields of integers that have met no check.
         """
-        file = frame.f_code.co_filename
-        loop = _loops(file)[frame.f_lineno]
-        variables = {**frame.f_globals, **frame.f_locals}
-        calls = (
-            node for part in loop.body for node in ast.walk(part) if isinstance(node, ast.Call)
-        )
-        lines = [call.lineno for call in calls if self._would_build(call, file, variables)]
-        for node in _in_late_branches(loop):
-            word = node.value if isinstance(node, ast.Constant) else _word(node)
-            is_loss = isinstance(node, ast.Call) and _TAKES_LABELS.search(_word(node.func))
-            if word in unchecked or (is_loss and not self._has_run(file, node)):
-                lines.append(node.lineno)
-        return f"{os.path.basename(file)}:{min(lines)}" if lines else None
+        if not code.has_loops:
+            code.has_loops = True
+            code.places.update(self._in_running_loops(stack))
+        names = {*unread, *(path[-1] for path in unread if path and isinstance(path[-1], str))}
+        return self._not_reached(each for each in code.places if each.fields <= names)
 
-    def _has_run(self, file: str, call: ast.expr) -> bool:
-        lines = range(call.lineno, (call.end_lineno or call.lineno) + 1)
-        return any((file, line) in self._lines for line in lines)
+    def give_up(self, waiting: Iterable[Unreached]) -> None:
+        self._missed.update(waiting)
 
-    def _would_build(self, call: ast.Call, file: str, variables: dict[str, Any]) -> bool:
-        name = _word(call.func)
-        if name.endswith("DataLoader"):
-            return not self._has_run(file, call)
-        is_method = isinstance(call.func, ast.Attribute)
-        owner = variables.get(getattr(call.func.value, "id", "")) if is_method else None  # type: ignore[attr-defined]
-        return self._leads_to_loader(name, variables, owner, DEEPEST_CALL)
+    def missed(self) -> list[str]:
+        """The places that were given up on and have not been reached since, as "train.py:14"."""
+        firsts: dict[Branch, tuple[str, int]] = {}
+        for each in sorted(self._not_reached(self._missed), key=lambda each: each[:2]):
+            firsts.setdefault(each.branch, each[:2])
+        return [f"{os.path.basename(file)}:{line}" for file, line in dict.fromkeys(firsts.values())]
 
-    def _leads_to_loader(
-        self, name: str, variables: dict[str, Any], owner: Any, depth: int
-    ) -> bool:
-        """Whether a function of the user's, or one that it calls, has yet to build its loader."""
-        function = inspect.getattr_static(owner, name, None) or variables.get(name)
-        function = inspect.unwrap(function) if inspect.isfunction(function) else None
-        if not depth or not inspect.isfunction(function):
-            return False
-        code = function.__code__
-        if not is_user_file(code.co_filename):
-            return False
-        if code not in self._builders and any(n.endswith("DataLoader") for n in code.co_names):
-            return True
-        inner = function.__globals__
-        return any(self._leads_to_loader(each, inner, owner, depth - 1) for each in code.co_names)
+    def _not_reached(self, places: Iterable[Unreached]) -> list[Unreached]:
+        places = list(places)
+        calls = list(self._calls) if places else []
+        reached = {node for call in calls for node in _nodes_around(*call)}
+        return [each for each in places if reached.isdisjoint(each.branch)]
 
 
-def loop_frame(stack: LiveFrames) -> FrameType | None:
-    """The user's frame whose `for` is asking for a batch."""
-    frame = next(filter(is_user, stack), None)
-    return frame if frame and frame.f_lineno in _loops(frame.f_code.co_filename) else None
+def _scope(frame: FrameType, names: dict[str, Any]) -> CodeMoment:
+    copy = FrameCopy(frame.f_code, frame.f_lasti, frame.f_lineno, names, frame.f_globals)
+    scope = running_scope([copy])
+    assert scope is not None
+    return scope.moved_to(None)
 
 
 @functools.cache
-def _loops(file: str) -> dict[int, ast.For]:
-    """By each line of the loop's header."""
-    tree = tree_of(file)
-    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For))
-    return {
-        line: loop
-        for loop in loops
-        for line in range(loop.lineno, (loop.iter.end_lineno or loop.lineno) + 1)
-    }
+def _nodes_around(code: CodeType, instruction: int, line: int) -> list[ast.AST]:
+    """The call that this instruction makes, and all that holds it."""
+    linked_tree(code.co_filename)
+    node = running_node(FrameCopy(code, instruction, line, {}, {}))
+    return [node, *ancestors(node)]
 
 
-def _in_late_branches(loop: ast.For) -> Iterator[ast.expr]:
-    """The expressions under a condition on the step, but for what is merely reported.
-
-    An inner loop is left out too: one over a loader is scanned whether or not it runs.
-    """
-    counters = {_word(node.target) for node in ast.walk(loop) if isinstance(node, ast.AugAssign)}
-    if isinstance(loop.target, ast.Tuple) and "enumerate" in ast.dump(loop.iter):
-        counters.add(_word(loop.target.elts[0]))
-
-    def counts(test: ast.expr) -> bool:
-        words = filter(None, map(_word, ast.walk(test)))
-        return any(word in counters or _NAMES_A_STEP.search(word) for word in words)
-
-    def visit(node: ast.AST, is_late: bool) -> Iterator[ast.expr]:
-        name = _word(node.func) if isinstance(node, ast.Call) else ""
-        if isinstance(node, ast.For) or (is_late and _is_report(node, name)):
-            return
-        if is_late and isinstance(node, ast.expr):
-            yield node
-        test = node.test if isinstance(node, (ast.If, ast.IfExp)) and counts(node.test) else None
-        for child in ast.iter_child_nodes(node):
-            yield from visit(child, is_late or (test is not None and child is not test))
-
-    for statement in loop.body:
-        yield from visit(statement, False)
+def _is_loop_at(node: Any, line: int) -> bool:
+    return isinstance(node, (ast.For, ast.While)) and node.lineno <= line <= (node.end_lineno or 0)
 
 
-def _is_report(node: ast.AST, called: str) -> bool:
-    """Whether it only shows or collects values, and calls no loss to make them."""
-    is_report = isinstance(node, ast.JoinedStr) or bool(_ONLY_REPORTS.fullmatch(called))
-    return is_report and not any(_TAKES_LABELS.search(_word(each)) for each in _called_in(node))
-
-
-def _called_in(node: ast.AST) -> Iterator[ast.expr]:
-    return (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
-
-
-def _word(node: ast.AST) -> str:
-    """A variable's name, or the last name in `self.step`. Other nodes have none."""
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+def _asks_at(loop: Any, line: int) -> bool:
+    return isinstance(loop, ast.For) and line <= (loop.iter.end_lineno or 0)

@@ -60,6 +60,7 @@ class LoaderScan:
         self.draws = draws
         self.batch_size: int = draws.batch_size if draws else loader.batch_size or 1
         self.states: set[int] = set()  # the digests that this same data has had
+        self.first_use: Any = None  # the user's lines, and what its dataset held
         self.sites: dict[Any, CallSite] = {}
         self.coverage = Coverage()
         self.was_cut = False
@@ -117,6 +118,17 @@ class LoaderScan:
         if need.family != "other-assert" or need.low is not None:
             self.coverage.note_unreplayed(path, op, need)
 
+    def note_trials_check(self, place: Any, op: str, need: Requirement) -> None:
+        """Leave out a check that a trial has met, unless a pass has made it with the same limit."""
+        known = (c for each in self.learned for c in (*each.every_check, *each.left_out))
+        limits = {
+            need.limit if check.argument and check.argument.limit else check.need.limit
+            for check in known
+            if check.key[:-1] == place
+        }
+        if need.limit and need.limit not in limits:
+            self.leave_out(f"a check by {op} that only some samples of {{}} get")
+
     def add_recording(self, recording: Recording) -> None:
         if recording.trial or (self._tried and self._tried[-1].trial):
             self._tried.append(recording)
@@ -167,6 +179,7 @@ class LoaderScan:
                 self._left_out.append("what later steps do with {}, which differs from the first")
             return self.report()
         checker = checker_for(loader, self.draws, learned, self.batch_size)
+        checker.reads_words = any(each.words for each in self.shown)
         numbers = [
             self._number(each.key, each.signature, field_check(each, self.shown, True))
             for each in learned.checks

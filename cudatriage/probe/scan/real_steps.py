@@ -16,7 +16,8 @@ from ..data import datasets, fetcher
 from ..data.sample_reads import source_to_list
 from ..explain.investigation import Investigation, investigate
 from ..explain.lookup import JobHistory
-from ..history.field_ranges import field_name
+from ..history.field_ranges import field_kind, field_name
+from ..history.op_log import Lineage
 from ..protocol.pinpoint import SampleSource
 from ..protocol.records import Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
@@ -76,9 +77,9 @@ class RealStepPolicy(ReplacePolicy):
             recording.failed = True
             return
         trial = recording.trial if recording else None
-        check, source = (
-            _add_trials_failure(recording, violation) if recording and trial else (-1, None)
-        )
+        check, source = -1, None
+        if recording and trial:
+            check, source = _add_trials_failure(recording, violation, lineage)
         if recording is not None:
             recording.failed = True
         place = (site.user_frame, violation.call.name, trial is None)
@@ -101,9 +102,9 @@ class RealStepPolicy(ReplacePolicy):
 
 
 def _add_trials_failure(
-    recording: Recording, violation: Violation
+    recording: Recording, violation: Violation, lineage: Lineage
 ) -> tuple[int, SampleSource | None]:
-    """Lists the sample that was tried, and the others with its value.
+    """Lists the sample that was tried, and the others with its value if that is what failed.
 
     Gives the check's number, and the source of the sample that was tried.
     """
@@ -112,14 +113,18 @@ def _add_trials_failure(
     alike = (
         n for n, each in enumerate(checks) if (each.site, each.op, each.exact) == (frame, op, False)
     )
-    position = next(alike, len(checks))
+    position, unusual = next(alike, len(checks)), trial.unusual
+    # The unusual value may only have chosen a branch, as a task's number does.
+    read = {field_kind(path) for _, path in lineage.carried} or {unusual.path}
+    is_its_value = unusual.path in read and not (unusual.is_width or type(unusual.value) is str)
     if position == len(checks):
-        checks.append(FieldCheck((field_name(trial.unusual.path),), op, frame, need.needs, False))
+        fields = tuple(sorted(map(field_name, read)))
+        checks.append(FieldCheck(fields, op, frame, need.needs, False))
     value = None if need.total is not None else number(need.tensor[first_true(need.bad)].item())
     trials, dataset = trial.trials, scan.parts.dataset
 
     def listed() -> list[BadSample]:
-        others = [] if trial.unusual.is_width else list(trials.holders(trial.unusual))
+        others = list(trials.holders(unusual)) if is_its_value else []
         return [
             BadSample(
                 i, position, value, 1, None, i in others, source_to_list(dataset, i, need.family)

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -37,6 +37,7 @@ from .recipe import Argument, Fields, Supply, finite
 
 MOST_CHECKS = 2000  # in one step
 MOST_IN_USE = 64  # batches; Trainer reads a whole accumulation window ahead
+LONGEST_WORD, DEEPEST_WORD = 40, 3
 _SPREADS_A_NAN = re.compile(r"addmm|b?mm|matmul|linear|conv.*|.*_norm.*|.*(?:lstm|gru|rnn).*")
 _PASSES_A_NAN_ON = re.compile(r"add|sub|mul|div|cat|.*_loss|.*cross_entropy.*")
 _HANDLES_A_NAN = ("isnan", "nan_to_num", "isfinite", "nansum", "nanmean")
@@ -85,6 +86,7 @@ class Recording(Batch):
         self.owner, self.trial = owner, trial
         owner.is_made_up |= any(each in made_up_values for each in tensors.values())
         self.copies: Fields = {} if trial else {p: on_host(t).clone() for p, t in tensors.items()}
+        self.words = {word for _, word in words_in(data)}
         self.checks: list[MetCheck] = []
         self.reached: set[Any] = set()  # the places of the checks that it met
         self.is_kept = trial is None  # its copies and checks are there to learn from
@@ -234,6 +236,8 @@ class BatchFollower:
         place = site_here(op, 0)
         where = (place.file, place.line, place.library, op, need.argument)
         batch.reached.add(where)
+        if batch.trial and lineage.carried and not lineage.is_opaque:
+            batch.owner.note_trials_check(where, op, need)
         if not batch.is_kept:
             return
         key = (*where, sum(check.key[:-1] == where for check in batch.checks))
@@ -259,6 +263,19 @@ class BatchFollower:
     def _ref_of(self, value: Any) -> Ref | None:
         is_logged = isinstance(value, Tensor) and is_dense(value)
         return self._tracer.ref(value, with_bytes=False) if self._tracer and is_logged else None
+
+
+def words_in(data: Any) -> Iterator[tuple[Path, str]]:
+    """The short texts in a sample or a batch, such as a task's name, which a step may branch on."""
+    waiting: list[tuple[Path, Any]] = [((), data)]
+    for path, value in waiting:
+        if type(value) is str and len(value) <= LONGEST_WORD:
+            yield field_kind(path), value
+        elif isinstance(value, Mapping) and len(path) < DEEPEST_WORD:
+            waiting += (((*path, str(key)), item) for key, item in value.items())
+        elif isinstance(value, (list, tuple)) and len(path) < DEEPEST_WORD:
+            is_numbers = type(value) is list and len(value) > 8 and type(value[0]) in (int, float)
+            waiting += (((*path, at), item) for at, item in enumerate(() if is_numbers else value))
 
 
 def _kept(need: Requirement, fields: Iterable[Tensor]) -> Requirement:

@@ -2,7 +2,7 @@
 
 The job may have a branch that the recorded steps never took, such as one that skips unlabelled
 rows. So samples that the replay refused are tried, until one of each kind has failed. And where a
-field's way to a check cannot be replayed, its unusual samples are tried. A trial's batch is one
+field reaches no check that can be replayed, its unusual samples are tried. A trial's batch is one
 sample, repeated, so whatever fails in it is that sample's doing.
 """
 
@@ -18,9 +18,9 @@ from ..data import fetcher
 from ..history.field_ranges import field_kind
 from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
-from .batch_check import MOST_OF_A_KIND, Kind, kind_of
+from .batch_check import MOST_OF_A_KIND, BatchChecker, Kind, kind_of
 from .data_pass import MOST_DRAWS, DataPass, Unusual
-from .recordings import MetCheck, Recording
+from .recordings import MetCheck, Recording, words_in
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
 
@@ -149,9 +149,7 @@ class Trials:
         for batch in unusual.batches:
             for index in sorted(set(self._pass.keys(batch)) - self._settled):
                 with tolerated("load a sample for a trial"):  # the pass has listed it
-                    fields = checker.fields([fetcher.fetch(checker.dataset, index)])
-                    tensors = [t for path, t in fields.items() if field_kind(path) == unusual.path]
-                    if _has(tensors, unusual):
+                    if _has(checker, fetcher.fetch(checker.dataset, index), unusual):
                         yield index
 
 
@@ -164,7 +162,12 @@ def _kinds_met(checks: list[MetCheck], shown: list[Recording]) -> Iterator[Kind]
                 yield kind_of(BadSample(None, positions[met.key], value))
 
 
-def _has(tensors: list[Any], unusual: Unusual) -> bool:
+def _has(checker: BatchChecker, sample: Any, unusual: Unusual) -> bool:
+    if isinstance(unusual.value, str):
+        return (unusual.path, unusual.value) in words_in(sample)
+    tensors = [
+        t for path, t in checker.fields([sample]).items() if field_kind(path) == unusual.path
+    ]
     if unusual.is_width:
         return any(tensor.shape[-1:] == (unusual.value,) for tensor in tensors)
     return any(bool((tensor == unusual.value).any()) for tensor in tensors)

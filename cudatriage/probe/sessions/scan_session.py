@@ -44,14 +44,16 @@ from ..scan import data_state
 from ..scan.batch_check import described
 from ..scan.draws import Draws, OwnLoader, draws_of
 from ..scan.indexing import without_indexing_mode
-from ..scan.late_code import LateCode, loop_frame
+from ..scan.late_code import CodeOfPass, LateCode, Unreached
 from ..scan.loader_scan import RECORDINGS, LoaderScan
 from ..scan.no_weights import USE_REAL, Weights
 from ..scan.own_batches import OwnBatches
+from ..scan.random_ends import draw_the_ends
 from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, Tokens, TokenUse
 from ..scan.trials import Trial
+from ..tensors import Path
 from ..thread_state import state
 from .policies import may_be_handled
 from .session import JobProcess, Session, Update
@@ -75,6 +77,8 @@ class _Pass:
     given: int = 0
     is_over: bool = False
     has_ended: bool = False  # and was not just left
+    can_be_cut: bool = False
+    code: CodeOfPass = field(default_factory=CodeOfPass)
     waited_at: float | None = None  # when it was last let go on for the sake of late code
 
 
@@ -99,7 +103,7 @@ class ScanSession(Session):
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
         self._failures: set[str] = set()
-        self._late_code, self._late_seconds = LateCode(), 0.0
+        self._late_code, self._late_seconds = LateCode(self._fields_carried), 0.0
         self._idle_since, self._idle_events = time.monotonic(), 0
         self._is_over = self._is_winding_up = False
 
@@ -112,6 +116,7 @@ class ScanSession(Session):
         call_checked.subscribe(self._checked)
         loaders.steer_loaders(self)
         self._own_batches.install()
+        draw_the_ends(lambda: self._follower.latest is not None)
         atexit.register(self._scan_what_is_left)
         settings = self.process.settings
         # The trial of a fix must show a real step to pass, and its job has run here before.
@@ -155,7 +160,7 @@ class ScanSession(Session):
     def loader_built(self, loader: Any) -> None:
         self._built = [*self._built[1 - MOST_BUILT :], loader]
         self._own_batches.has_loader = True
-        self._late_code.note_loader_built(job_stack())
+        self._late_code.note_calls(job_stack())
 
     def pass_begun(self, batches: Any, loader: Any) -> None:
         if self._is_over:
@@ -176,7 +181,13 @@ class ScanSession(Session):
         """Start a loader's scan, or reuse one with the same data, collating and draws."""
         digest = data_state.digest(loader, self._note_copied)
         draws = None if isinstance(loader.dataset, IterableDataset) else draws_of(loader)
-        alike = [each for each in self._scans if each.parts.dataset is loader.dataset]
+        lines = [(frame.f_code, frame.f_lineno) for frame in filter(is_user, job_stack())]
+        held = data_state.holdings(loader.dataset)
+        alike = [
+            each
+            for each in self._scans
+            if each.parts.dataset is loader.dataset or (held and each.first_use == (lines, held))
+        ]
         if ask(lambda each: each.contents(loader.dataset)):  # so a copy of it can be recognised
             alike += self._scans
         for scan in alike:
@@ -191,6 +202,7 @@ class ScanSession(Session):
             twins = (each for each in self._scans if loader.has_the_rows_of(each.loader))
             scan.status.same_rows_as = next((each.status.loader for each in twins), None)
         scan.states.add(digest)
+        scan.first_use = lines, held
         scan.is_made_up = self._weights.may_have_made(loader.dataset)
         name = scan.status.name or loader_name(loader.dataset, job, loader)
         earlier = sum(each.loader is loader for each in alike)
@@ -214,6 +226,17 @@ class ScanSession(Session):
         this = self._passes.get(batches)
         if this is None:
             return loaders.load(batches)
+        this.can_be_cut = _can_be_cut(batches, this.scan, caller)
+        try:
+            return self._next_of(this, batches, caller)
+        finally:
+            self._follow_code()
+
+    def _follow_code(self) -> None:
+        passes = (each for each in self._recent.values() if each.can_be_cut and not each.is_over)
+        self._late_code.follow(each.code for each in passes)
+
+    def _next_of(self, this: _Pass, batches: Any, caller: FrameType) -> Any:
         scan = this.scan
         self._weights.step_ends()
         for recording in this.recordings if is_user(caller) and not _calls_next(caller) else ():
@@ -230,7 +253,7 @@ class ScanSession(Session):
                     trial.recording = self._follow(this, data, trial)
                     return data
         self._stop_if_idle()
-        is_due = self._has_had_enough(this, is_alone) and _can_be_cut(batches, scan, caller)
+        is_due = self._has_had_enough(this, is_alone) and this.can_be_cut
         if is_due and not self._waits_for_late_code(this, is_alone):
             scan.was_cut = True
             if not scan.learned:
@@ -284,27 +307,20 @@ class ScanSession(Session):
 
     def _waits_for_late_code(self, this: _Pass, is_alone: bool) -> bool:
         """Whether to let the loop go on. Once there is no time for that, the code is left out."""
-        place, frame = None, loop_frame(job_stack())
+        waiting: list[Unreached] = []
         with self._working(is_pass=False):
-            place = frame and self._late_code.place_in(frame, self._unchecked_names(this, frame))
+            unread = this.scan.coverage.unread_integers
+            waiting = self._late_code.waiting(this.code, job_stack(), unread)
         now = time.monotonic()
         self._late_seconds, this.waited_at = self._late_seconds + now - (this.waited_at or now), now
-        if place and is_alone and self._late_seconds < LATE_CODE_SECONDS:
+        may_wait = is_alone and self._late_seconds < LATE_CODE_SECONDS
+        if may_wait and any(each.is_in_the_loop for each in waiting):
             return True
-        if place:
-            self.process.emit(LeftOut(f"the data that {place} uses, which only later steps reach"))
+        self._late_code.give_up(waiting)
         return False
 
-    def _unchecked_names(self, this: _Pass, frame: FrameType) -> set[str]:
-        """The loop's variables, and the batch's keys, for integers that no check has read."""
-        unread = this.scan.coverage.unread_integers
-        tensors = ((n, v) for n, v in frame.f_locals.items() if isinstance(v, Tensor))
-        carried = {name: self._follower.lineage(tensor).carried for name, tensor in tensors}
-        kinds = {name: {field_kind(path) for _, path in each} for name, each in carried.items()}
-        keys = {path[-1] for path in unread if path and isinstance(path[-1], str)}
-        return {name for name, held in kinds.items() if held and held <= unread} | set(
-            map(str, keys)
-        )
+    def _fields_carried(self, tensor: Tensor) -> set[Path]:
+        return {field_kind(path) for _, path in self._follower.lineage(tensor).carried}
 
     def _end(self, this: _Pass) -> None:
         """End a pass. What it did to the dataset, such as fill a cache, counts as no refilling."""
@@ -318,6 +334,7 @@ class ScanSession(Session):
 
     def _dropped(self, this: _Pass) -> None:
         this.is_over = True
+        self._follow_code()
         if self._follower.latest in this.recordings:
             self._follower.latest = None
         is_current = self._recent.get(this.scan) is this
@@ -352,7 +369,7 @@ class ScanSession(Session):
 
     def _checked(self, checked: tuple[Call, list[Requirement]]) -> None:
         call, needs = checked
-        self._late_code.note_reached(stack := job_stack())
+        self._late_code.note_calls(stack := job_stack())
         needs = [need for need in needs if not self._weights.voids(call, need, stack)]
         operand = next(iter(call.args), None)
         files: list[Tokens] = [*self._history.mapped_files.values(), *self._own_batches.token_rows]
@@ -411,6 +428,8 @@ class ScanSession(Session):
                     stack.enter_context(context())
                 if is_pass:
                     stack.enter_context(without_indexing_mode())
+                    stack.callback(sys.settrace, sys.gettrace())
+                    sys.settrace(None)
                     # Or each collection would visit all of torch's objects, and copy their pages.
                     gc.freeze()
                     stack.callback(gc.unfreeze)
@@ -466,6 +485,8 @@ class ScanSession(Session):
             if stopped is None:
                 scan.note_whole_job_ran(self.process.settings.edited_files is not None)
             scan.judge_trials(has_finished=stopped is None)
+        for place in self._late_code.missed():
+            self.process.emit(LeftOut(f"the data that {place} uses, which only later steps reach"))
         self._is_over = True
 
     def _scan_unused(self, loader: Any, model: LoaderScan, stopped: JobObjects | None) -> None:

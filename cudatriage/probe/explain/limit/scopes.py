@@ -16,7 +16,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
+from ... import torch_compat
 from ...context.job_objects import SCALARS, UNKNOWN, FrameCopy, StackCopy, attributes, revived
 from ...context.stack import first_line, is_user_file, nodes_around, source_line, tree_of
 from ...data.syntax import called_name
@@ -158,7 +160,7 @@ class CodeMoment:
         start = next((n for n in (self.at, *ancestors(self.at)) if isinstance(n, ast.stmt)), None)
         return {
             ast.unparse(node)
-            for node in (_own_nodes(self.owner) if start is not None else ())
+            for node in (own_nodes(self.owner) if start is not None else ())
             if isinstance(getattr(node, "ctx", None), ast.Store)
             and start.lineno <= node.lineno < self.seen_at  # type: ignore[union-attr]
         }
@@ -174,11 +176,13 @@ def part_of(value: Any, key: Any) -> Any:
         return revived(value[key]) if -len(value) <= key < len(value) else UNKNOWN
     if issubclass(type(value), Tensor) and key == "shape":
         return list(value.shape)
+    if issubclass(type(value), Module) and key in attributes(value).get("_modules", ()):
+        return torch_compat.module_children(value)[key]
     return inspect.getattr_static(value, key, UNKNOWN) if type(key) is str else UNKNOWN
 
 
 @functools.lru_cache(maxsize=256)
-def _own_nodes(owner: ast.AST) -> list[Any]:
+def own_nodes(owner: ast.AST) -> list[Any]:
     """The nodes of this code, less those of the functions and classes that it defines."""
     nodes = list(ast.iter_child_nodes(owner))
     for node in nodes:
@@ -189,7 +193,7 @@ def _own_nodes(owner: ast.AST) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _bound_in(owner: ast.AST) -> set[str]:
-    nodes = _own_nodes(owner)
+    nodes = own_nodes(owner)
     stored = (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     return {*stored, *(node.arg for node in nodes if isinstance(node, ast.arg))}
 
@@ -198,7 +202,7 @@ def running_scope(stack: StackCopy) -> CodeMoment | None:
     """The innermost frame of a copied stack, with the others as its callers."""
     scope = None
     for frame in reversed(stack):
-        file, names, at = frame.code.co_filename, frame.names, _running_node(frame)
+        file, names, at = frame.code.co_filename, frame.names, running_node(frame)
         linked_tree(file)
         owners = (n for n in ancestors(at) if isinstance(n, (*FUNCTIONS, ast.ClassDef, ast.Module)))
         owner = next(owners, None)
@@ -211,7 +215,7 @@ def running_scope(stack: StackCopy) -> CodeMoment | None:
     return scope
 
 
-def _running_node(frame: FrameCopy) -> Any:
+def running_node(frame: FrameCopy) -> Any:
     """The expression that a frame is at. Before Python 3.11 that is its statement, if in doubt."""
     nodes = nodes_around(frame.code.co_filename, frame.line)
     if sys.version_info >= (3, 11):
@@ -258,8 +262,14 @@ def scope_of(definition: Any, caller: CodeMoment | None) -> CodeMoment | None:
     else:
         return None
     tree = linked_tree(file) if file and not is_installed(file) and is_user_file(file) else None
-    owners = [node for node in ast.walk(tree) if _defines(node, definition)] if tree else []
+    owners = [node for node in _definitions(tree) if _defines(node, definition)] if tree else []
     return CodeMoment(file, owners[0], None, names, caller) if len(owners) == 1 else None
+
+
+@functools.lru_cache(maxsize=128)
+def _definitions(tree: ast.Module) -> list[ast.AST]:
+    kinds = ast.Module, ast.ClassDef, ast.FunctionDef
+    return [node for node in ast.walk(tree) if isinstance(node, kinds)]
 
 
 def _defines(node: Any, definition: Any) -> bool:

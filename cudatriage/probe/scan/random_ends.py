@@ -1,0 +1,63 @@
+"""Has a real step draw the ends of its random integers, which a few steps would seldom meet.
+
+    t = torch.randint(1, T + 1, (batch,))
+    noise_levels[t]                        # fails once in T draws
+
+At each line of the user's, the first draw begins with its highest value and the second with its
+lowest. The job could have drawn either, so whatever they make fail is a true fault. Later draws
+are left alone, since a loop may go on drawing until it gets another value.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..context.stack import is_user, job_stack
+from ..replacing import Function, after_import, replace_function
+from ..thread_state import in_loader, state, unobserved
+
+
+def draw_the_ends(is_in_step: Callable[[], bool]) -> None:
+    draws = collections.Counter[Any]()
+
+    def draw(beyond: int, randint: Function, *args: Any, **options: Any) -> Any:
+        """`beyond` is how far the upper bound lies past the highest value."""
+        drawn = randint(*args, **options)
+        if state.ours or in_loader() or not is_in_step() or not is_user(caller := job_stack()[0]):
+            return drawn
+        place = caller.f_code, caller.f_lasti
+        draws[place] += 1
+        bounds = _bounds(args, options)
+        if draws[place] > 2 or bounds is None:
+            return drawn
+        return _beginning_with(drawn, bounds[1] - beyond if draws[place] == 1 else bounds[0])
+
+    replace_function(torch, "randint", functools.partial(draw, 1))
+    replace_function(random, "randint", functools.partial(draw, 0))
+    after_import(
+        "numpy.random", lambda own: replace_function(own, "randint", functools.partial(draw, 1))
+    )
+
+
+def _bounds(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int, int] | None:
+    """The two bounds of a call. The lower one may be left out, and a size may follow."""
+    given = [*args[:2], *(options[name] for name in ("low", "high", "a", "b") if name in options)]
+    numbers = [each for each in given if not isinstance(each, (tuple, list)) and each is not None]
+    if not all(type(each) is int for each in numbers) or len(numbers) not in (1, 2):
+        return None
+    return (0, numbers[0]) if len(numbers) == 1 else (numbers[0], numbers[1])
+
+
+def _beginning_with(drawn: Any, end: int) -> Any:
+    if not hasattr(drawn, "shape") or not hasattr(drawn, "__setitem__"):
+        return type(drawn)(end)
+    if all(drawn.shape):
+        with unobserved(), torch.no_grad():
+            drawn[(0,) * len(drawn.shape)] = end
+    return drawn

@@ -280,6 +280,12 @@ LEFT_OUT = {
             ids = ids[:, :width]
             table(ids) + table(torch.arange(ids.size(1)))
         """,
+    "the data that train.py:25 uses, which only later steps reach": """
+        epoch(DataLoader(labels(400), 4))
+        accuracy = net.bias.sum().item() / 100
+        if accuracy > 0.9:
+            epoch(DataLoader(labels(40, at30=7), 4))
+        """,
     "held_out, which the job built but did not get to use": """
         held_out = DataLoader(labels(40, at30=7), 4)
         for n, y in enumerate(DataLoader(labels(400), 4)):
@@ -488,6 +494,19 @@ LATE_LOSSES = {
             if is_early: continue
             step(held_out)
         """,
+    "once a list is long enough": """
+        seen = []
+        for y in loader:
+            step(y); seen.append(y)
+            if len(seen) == 20: step(held_out)
+        """,
+    "by chance": """
+        import random
+        random.seed(0)
+        for y in loader:
+            step(y)
+            if random.random() > 0.9: step(held_out)
+        """,
     "in a method's method": """
         class Trainer:
             seen, judge = 0, nn.CrossEntropyLoss()
@@ -532,6 +551,19 @@ def test_a_real_step_draws_the_highest_random_index(tmp_path, draw):
     """
     status, report = scanned(tmp_path, source)
     assert (status, report["pinpoint"]["value"]) == (1, 5000)
+
+
+@pytest.mark.parametrize(
+    ("rows", "drops", "status"), [(8, False, 1), (8, True, 0), ("len(y)", False, 0)]
+)
+def test_the_short_last_batch_gets_a_real_step(tmp_path, rows, drops, status):
+    source = f"""
+        for y in DataLoader(labels(403), 8, shuffle=True, drop_last={drops}):
+            step(y); net(torch.ones(len(y), 2)).cuda()[torch.randperm({rows}).cuda()]
+    """
+    found, report = scanned(tmp_path, source)
+    assert (found, listed(report)) == (status, [[]])
+    assert (report["pinpoint"] or {}).get("limit") == (3 if status else None)
 
 
 GROWING = """

@@ -111,32 +111,33 @@ class LateCode:
         return self._on_return
 
     def _in_running_loops(self, stack: LiveFrames) -> Iterator[Unreached]:
-        """What the loops that are asking for a batch hold, and the loops around those."""
+        """What the loops that are asking for a batch hold, and the code around and after them."""
         for frame in filter(is_user, stack):
-            scope = _scope(frame, copy_of_locals(frame))
-            around = (node for node in own_nodes(scope.owner) if _is_loop_at(node, frame.f_lineno))
-            if not (loops := list(around)):
-                continue
-            asking = next((each for each in loops if _asks_at(each, frame.f_lineno)), None)
-            for each in self._unreached_in(scope, loops[0]):
-                yield each._replace(is_in_the_loop=asking in ancestors(each.branch[0]))
+            scope, line = _scope(frame, copy_of_locals(frame)), frame.f_lineno
+            loops = [node for node in own_nodes(scope.owner) if _is_loop_at(node, line)]
+            asking = next((each for each in loops if _asks_at(each, line)), None)
+            for each in self._unreached_in(scope, asking):
+                if each.line >= (loops[0].lineno if loops else line):
+                    yield each._replace(is_in_the_loop=asking in ancestors(each.branch[0]))
             for node, tensor in step_branches.growing_sizes(asking) if asking else ():
                 if tensor is None or self._fields_in(scope.peek(tensor)):
                     yield Unreached(scope.file, node.lineno, ())
 
-    def _unreached_in(self, scope: CodeMoment, whole: ast.AST) -> Iterator[Unreached]:
+    def _unreached_in(self, scope: CodeMoment, repeated: ast.AST | None) -> Iterator[Unreached]:
+        """In the code that is `repeated` at each step, any loader that is not yet built counts."""
         for branch in step_branches.late_branches(scope.owner):
-            for node in expressions(branch, scope) if whole in ancestors(branch[0]) else ():
+            for node in expressions(branch, scope):
                 place = Unreached(scope.file, node.lineno, branch)
                 if isinstance(node, ast.Call) and step_branches.may_meet_a_check(node, scope):
                     yield place
+                elif isinstance(node, ast.Call):
+                    yield from _builders(node, scope)
                 elif fields := self._fields_in(scope.peek(node)):
                     yield place._replace(fields=frozenset(fields))
                 elif word(node):
                     yield place._replace(fields=frozenset([word(node)]))
-        for call in (node for node in own_nodes(whole) if isinstance(node, ast.Call)):
-            for builder in step_branches.loader_builders(call, scope):
-                yield Unreached(scope.file, call.lineno, (call, builder))
+        for node in own_nodes(repeated) if repeated else ():
+            yield from _builders(node, scope) if isinstance(node, ast.Call) else ()
 
     def _fields_in(self, value: Any) -> set[Path]:
         return self._carried(value) if isinstance(value, Tensor) else set()
@@ -167,6 +168,11 @@ class LateCode:
         calls = list(self._calls) if places else []
         reached = {node for call in calls for node in _nodes_around(*call)}
         return [each for each in places if reached.isdisjoint(each.branch)]
+
+
+def _builders(call: ast.Call, scope: CodeMoment) -> Iterator[Unreached]:
+    for builder in step_branches.loader_builders(call, scope):
+        yield Unreached(scope.file, call.lineno, (call, builder))
 
 
 def _scope(frame: FrameType, names: dict[str, Any]) -> CodeMoment:

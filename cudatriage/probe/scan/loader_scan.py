@@ -204,6 +204,8 @@ class LoaderScan:
                 )
             if like is None:
                 self._trials.append(Trials(done, rows, self.shown))
+                if self.draws is not None and self._own is None:
+                    self._trials[-1].add_last_batch(loader, self.shown)
                 if self.draws is not None:
                     self._trials[-1].choose(unusual_values(learned, self.shown, done.extremes))
         finally:

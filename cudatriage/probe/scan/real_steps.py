@@ -19,7 +19,7 @@ from ..explain.lookup import JobHistory
 from ..history.field_ranges import field_kind, field_name
 from ..history.op_log import Lineage
 from ..protocol.pinpoint import SampleSource
-from ..protocol.records import Record, ScanFinding
+from ..protocol.records import Caution, Record, ScanFinding
 from ..protocol.scan_results import BadSample, FieldCheck
 from ..sessions.policies import ReplacePolicy
 from ..tensors import first_true, number, whole_storage
@@ -73,10 +73,13 @@ class RealStepPolicy(ReplacePolicy):
         need, site = violation.requirement, violation.site
         lineage = self._follower.lineage(need.tensor)
         recording = lineage.batch or self._follower.batch_in_use(job_stack())
-        if recording and recording.trial and (recording.failed or not recording.trial.unusual):
+        if recording and recording.trial and (recording.failed or recording.trial.kind):
             recording.failed = True
             return
         trial = recording.trial if recording else None
+        if trial and trial.last_batch:
+            size, trial = len(trial.last_batch), None
+            self._emit(Caution(f"A step failed on a loader's last batch, of only {size} samples."))
         check, source = -1, None
         if recording and trial:
             check, source = _add_trials_failure(recording, violation, lineage)

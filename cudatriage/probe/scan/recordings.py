@@ -236,7 +236,7 @@ class BatchFollower:
         place = site_here(op, 0)
         where = (place.file, place.line, place.library, op, need.argument)
         batch.reached.add(where)
-        if batch.trial and lineage.carried and not lineage.is_opaque:
+        if batch.trial and not batch.trial.last_batch and lineage.carried and not lineage.is_opaque:
             batch.owner.note_trials_check(where, op, need)
         if not batch.is_kept:
             return

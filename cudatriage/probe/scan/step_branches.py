@@ -34,7 +34,11 @@ _ONLY_REPORTS = re.compile(
     r"|(?:warn|log|write|save|add_).*"
 )
 _TAKES_LABELS = re.compile(r"\w*cross_entropy|nll_loss|one_hot|embedding|criterion|loss_f\w+")
-_NAMES_A_STEP = re.compile(r"\w*(?:step|iter|iteration|iter_num|batch_(?:idx|index|nb))")
+# What a few steps do not show the course of: their number, the clock, chance and the model's score.
+_CHANGES_BY_ITSELF = re.compile(
+    r"\w*(?:step|iter|iteration|iter_num|batch_(?:idx|index|nb))|time|monotonic|perf_counter"
+    r"|rand|random|(?:\w+_)?(?:acc|accuracy|score|auc|f1)|best(?:_\w+)?"
+)
 _HOLDS_SETTINGS = re.compile(r"args|opts?|cfg|conf(?:ig)?|hparams|FLAGS")
 _CHECKED_MODULES = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)
 
@@ -47,7 +51,7 @@ def word(node: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=256)
 def late_branches(owner: ast.AST) -> list[Branch]:
-    """The parts of a function or module that a test of the step's number leads to."""
+    """The parts of a function or module that wait for some step, by its number or by chance."""
     counters = _computed_from(owner, _counters(owner))
     branches: list[Any] = []
     for node in own_nodes(owner):
@@ -62,7 +66,7 @@ def late_branches(owner: ast.AST) -> list[Branch]:
 
 
 def _counters(owner: ast.AST) -> set[str]:
-    """What this code enumerates, and what anything in its file counts up."""
+    """What this code enumerates, what its file counts up, and the lengths of growing lists."""
     module = owner
     while parent_of(module) is not None:
         module = parent_of(module)
@@ -73,7 +77,9 @@ def _counters(owner: ast.AST) -> set[str]:
         if isinstance(node.value, ast.Constant) or ast.unparse(node.value).startswith("len(")
     )
     loops = (node for node in own_nodes(owner) if isinstance(node, ast.For))
-    names = {*map(word, counted), *map(_enumerated, loops)}
+    appends = (node for node in own_nodes(owner) if getattr(node, "attr", None) == "append")
+    lengths = (f"len({ast.unparse(node.value)})" for node in appends)
+    names = {*map(word, counted), *map(_enumerated, loops), *lengths}
     return {name for name in names if name and "epoch" not in name}
 
 
@@ -99,9 +105,12 @@ def _counts(test: ast.expr, counters: set[str]) -> bool:
     for node in ast.walk(test):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             return "epoch" not in ast.unparse(node.left)
+        if isinstance(node, ast.Call) and ast.unparse(node) in counters:
+            return True
         if isinstance(node, (ast.Name, ast.Attribute)):
             is_setting = _HOLDS_SETTINGS.fullmatch(root_name(node) or "")
-            if word(node) in counters or (_NAMES_A_STEP.fullmatch(word(node)) and not is_setting):
+            changes = _CHANGES_BY_ITSELF.fullmatch(word(node)) and not is_setting
+            if changes or word(node) in counters:
                 return True
     return False
 

@@ -4,6 +4,9 @@ The job may have a branch that the recorded steps never took, such as one that s
 rows. So samples that the replay refused are tried, until one of each kind has failed. And where a
 field reaches no check that can be replayed, its unusual samples are tried. A trial's batch is one
 sample, repeated, so whatever fails in it is that sample's doing.
+
+A pass that is cut never gets to its short last batch either. So that is tried too, where the job
+indexes something as long as a batch: `x[torch.randperm(32)]` fails only there.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data import fetcher
+from ..data.datasets import size_of
 from ..history.field_ranges import field_kind
 from ..protocol.debug_log import tolerated
 from ..protocol.scan_results import BadSample
@@ -23,6 +27,7 @@ from .data_pass import MOST_DRAWS, DataPass, Unusual
 from .recordings import MetCheck, Recording, words_in
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
+_BY_ROW = ("tensor-index", "index-select", "gather-scatter")
 
 
 @dataclass(eq=False)
@@ -32,6 +37,7 @@ class Trial:
     unusual: Unusual | None
     kind: Kind | None = None  # for a sample that the pass found bad
     is_long: bool = False  # it may end the job with an error of shapes, whatever we replace
+    last_batch: list[Any] | None = None  # its samples, for the trial of that batch
     recording: Any = None  # once it has been given
 
 
@@ -87,13 +93,24 @@ class Trials:
                 self._settled.add(index)
                 self._all.append(Trial(self, index, unusual, None, unusual.is_width))
 
+    def add_last_batch(self, loader: Any, shown: list[Recording]) -> None:
+        """Try the loader's short last batch, if a real step's limit may be its batch's size."""
+        draws, size = self._pass.draws, self._pass.checker.batch_size
+        drawn = size_of(loader.sampler) or 0
+        is_short = drawn > size and drawn % size and (size_of(loader) or 0) * size > drawn
+        checks = (check for each in shown for check in each.checks)
+        limits = (c.need.limit for c in checks if c.need.family in _BY_ROW and c.op != "embedding")
+        if is_short and draws.own_batches is None and any(n and n % size == 0 for n in limits):
+            keys = list(draws.keys[-(drawn % size) :])
+            self._all.append(Trial(self, keys[-1], None, last_batch=keys))
+
     @property
     def waiting(self) -> list[Trial]:
         failed = {each.kind for each in self._all if each.recording and each.recording.failed}
         return [
             each
             for each in self._all
-            if each.recording is None and (each.unusual or each.kind not in failed)
+            if each.recording is None and (each.kind is None or each.kind not in failed)
         ]
 
     def take(self, is_later_pass: bool) -> Trial | None:
@@ -110,6 +127,8 @@ class Trials:
         checker = self._pass.checker
 
         def collated() -> Any:
+            if trial.last_batch:
+                return checker.collated(fetcher.fetch_all(checker.dataset, trial.last_batch))
             is_kept = self._pass.draws is None
             get = (
                 self._pass.suspects.get if is_kept else lambda i: fetcher.fetch(checker.dataset, i)

@@ -143,7 +143,7 @@ class ScanSession(Session):
         self._scan_what_is_left(JobObjects.of(stack, []))
         if self.process.host_is_device and cpu_fallback.explain(error):
             self._leave_out_past(stack)
-        if trial:  # the error is our doing, and no fault in the scan
+        if trial and not trial.last_batch:  # the error is our doing, and no fault in the scan
             self.process.emit(Halt("scanned"))
 
     def _leave_out_past(self, stack: LiveFrames) -> None:

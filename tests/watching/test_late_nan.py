@@ -208,6 +208,43 @@ def test_a_huge_sample_is_named_by_the_jump_that_it_causes(tmp_path):
     jump = job.bad_step["jump"]
     assert (jump["step"], jump["samples"]) == (40, [160, 161, 162, 163])
     assert job.bad_step["step"] > 40
+    assert [job.bad_step["outlier"][key] for key in ("sample", "value")] == [161, 1e3]
+    found = job.replay()
+    assert (found["sample"], found["replay"]["verdict"]) == (161, "data")
+    for report in job.first, job.last:
+        assert report["events"][0]["causes"][0]["id"] == "bad-data"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"forward": "gap / (1 - step / 40) * 0"},
+        {"set_up": "kept = torch.ones(1)", "forward": "gap + (kept := kept * 10) * 0"},
+    ],
+    ids=["a number", "a tensor"],
+)
+def test_a_value_that_changes_with_each_step_does_not_blame_the_gpu(tmp_path, parts):
+    job = Job(tmp_path, **parts)
+    replay = job.replay()["replay"]
+    lines = (tmp_path / "train.py").read_text().splitlines()
+    assert replay["verdict"] is None
+    assert lines[int(replay["carried_at"].removeprefix("train.py:")) - 1].endswith("# forward")
+
+
+def test_a_learning_rate_of_nan_is_the_cause(tmp_path):
+    rate = "optimizer.param_groups[0].update(lr=0.01 if step < 40 else torch.nan)"
+    job = Job(tmp_path, extra=f"({rate} or 0)")
+    assert "The learning rate is NaN" in job.first["events"][0]["causes"][0]["summary"]
+
+
+def test_no_replay_is_offered_for_running_statistics(tmp_path):
+    job = Job(
+        tmp_path,
+        set_up="net = nn.Sequential(nn.BatchNorm1d(1), net)",
+        update="loss.backward(); optimizer.step(); step == 40 and (net(gap / 0), net.eval())",
+    )
+    assert "running_" in job.first["events"][0]["causes"][0]["summary"]
+    assert not job.bad_step["can_replay"]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -40,7 +40,7 @@ _OF_THE_DATASET = """
 _OF_THE_JOB = [field.name for field in dataclasses.fields(JobSettings)]
 # These are only ever found, and never shown to be absent.
 _ONLY_IF_FOUND = """
-    sample sample_path row token added_by step learning_rate loss_climb
+    sample sample_path row token added_by step learning_rate loss_climb outlier
     seen_max surveyed dataset_size bad_samples all_min all_max all_valid_max
     all_has_zero longest graph_nodes graph_node tokenizer_size is_added_token
 """.split()
@@ -100,6 +100,7 @@ class CauseFacts(Measurements):
 
     loss_climb: str | None = None  # from what to what the loss rose before it overflowed
     learning_rate: Number | None = None
+    outlier: str | None = None  # the huge value on which the loss first leapt, in a sentence
 
     reading: Cause | None = None  # only in a rule's example, where it stands for the measurements
 
@@ -152,6 +153,7 @@ def facts_of(finding: Finding, audited: bool) -> CauseFacts:
         sample_path=pin.sample_path,
         dataset=_dataset(pin),
         loss_climb=_loss_climb(pin),
+        outlier=_outlier(pin),
         learning_rate=next((s.points[-1][1] for s in pin.history if s.name == "lr"), None),
     )
     if kernel := pin.kernel:
@@ -211,6 +213,17 @@ def _loss_climb(pin: Pinpoint) -> str | None:
         return None
     ends = min(finite, key=finite.__getitem__), max(finite, key=finite.__getitem__)
     return "from {} to {}".format(*(f"{format_number(finite[at])} at step {at}" for at in ends))
+
+
+def _outlier(pin: Pinpoint) -> str | None:
+    found = pin.bad_step and pin.bad_step.outlier
+    if not found:
+        return None
+    holder = "The batch" if found.sample is None else f"Sample {found.sample}"
+    return (
+        f"{holder} brought {found.value:.3g} in {found.field} at step {found.step}, where other "
+        f"batches stay within {found.usual:.3g}."
+    )
 
 
 class NotMeasured(Exception):

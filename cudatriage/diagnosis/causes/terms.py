@@ -173,8 +173,8 @@ class Terms(CauseFacts):
     # Words and numbers for the texts
 
     remedies: ClassVar[dict[str, str]] = {
-        "sqrt": "Keep its argument above 0, as in sqrt(x + 1e-12)",
-        "rsqrt": "Keep its argument above 0, as in rsqrt(x + 1e-12)",
+        "sqrt": "Keep its argument above 0, as in sqrt(x.clamp(min=1e-12))",
+        "rsqrt": "Keep its argument above 0, as in rsqrt(x.clamp(min=1e-12))",
         "log": "Keep its argument above 0 (after a softmax or a sigmoid, use their log forms)",
         "div": "Keep the divisor away from 0, and handle the empty case",
         "pow": "Keep the base above 0 where the exponent is fractional or negative",

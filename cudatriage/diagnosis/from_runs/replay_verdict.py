@@ -38,9 +38,14 @@ def judged(
     replay = _with_verdict(replay, found, crash)
     if replay.verdict == "divergence":
         found = _with(found, **dict.fromkeys(_OF_THE_SAMPLE))
+        if outlier := crash and crash.pinpoint.bad_step and crash.pinpoint.bad_step.outlier:
+            replay = dataclasses.replace(replay, verdict="data", began_at=outlier.step)
+            found = _with(found, sample=outlier.sample)
     if replay.failed_step != replay.step and replay.failed_in != "update":
         found = _undated(found)
-    return _with(_merged(crash, found) if crash else found, replay=replay), replay
+    # The replay's own history counts other steps.
+    whole = _merged(crash, found) if crash else _with(found, history=(), bad_step=None)
+    return _with(whole, replay=replay), replay
 
 
 def is_same_failure(replay: Replay) -> bool:
@@ -125,11 +130,13 @@ def in_words(replay: Replay | None) -> str:
         "earlier": "weights from a few steps before it",
         "own": "the weights that the job starts with",
     }[replay.weights]
+    if replay.began_at is not None:
+        return f"A huge value in the batch of step {replay.began_at} threw the weights off."
     if replay.verdict == "data":
         passed = (
             f", on which the {replay.steps_passed} before it pass" if replay.steps_passed else ""
         )
-        return f"Its batch is at fault. {step} fails again with {weights}{passed}."
+        return f"It comes with one batch. {step} fails again with {weights}{passed}."
     if replay.verdict == "divergence":
         if replay.failed_step == replay.step or not replay.is_direct:
             return (
@@ -148,6 +155,11 @@ def in_words(replay: Replay | None) -> str:
         return f"The NaN comes again with {weights}. Whether the data is at fault is unknown{why}."
     if replay.failed_in is not None:
         return f"With {weights} the job fails at another step, so the cause is still unknown."
+    if replay.carried_at and replay.weights == "kept":
+        return (
+            f"{step} passes, but {replay.carried_at} uses a value that changes with each step, and "
+            "the replay starts it afresh. Check what that value had become."
+        )
     data = "its batch" if replay.is_direct else "the data that the job had made or kept for it"
     missing = data if replay.weights == "kept" else "the weights that it had"
     return f"{step} passes, but the replay could not restore {missing}, so the cause is unknown."

@@ -22,6 +22,17 @@ class Jump:
 
 
 @dataclass(frozen=True)
+class Outlier:
+    """A value far beyond all others of its field, in the batch on which the trouble began."""
+
+    step: int
+    field: str
+    value: float
+    usual: float  # the largest size in the other recent batches
+    sample: int | None = None  # where just one holds such values
+
+
+@dataclass(frozen=True)
 class BadStep:
     """The first step that showed a NaN or an infinity from which the job did not recover."""
 
@@ -30,6 +41,7 @@ class BadStep:
     samples: tuple[int, ...] = ()  # its batches are among these
     jump: Jump | None = None
     can_replay: bool = False  # the run folder holds what `replay` needs
+    outlier: Outlier | None = None
 
 
 @dataclass(frozen=True)
@@ -47,3 +59,6 @@ class Replay:
     # Each step computes on its own batch's tensors, and not on data that it makes or has kept.
     is_direct: bool = True
     why_unknown: Literal["indirect", "no-batch", "no-control", "other-step"] | None = None
+    # The line, as "train.py:12", of an op that takes a value which changes with each step.
+    carried_at: str | None = None
+    began_at: int | None = None  # the step of an outlier, where that set off the divergence

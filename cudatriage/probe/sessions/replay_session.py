@@ -13,6 +13,7 @@ here, with other weights and perhaps on other steps. So less follows from its re
 from __future__ import annotations
 
 import dataclasses
+import os
 import weakref
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from ..capsule.saved_step import (
     loader_kind,
     restore_random_state,
 )
+from ..explain.carried_state import CarriedState
 from ..history.batches import Batch
 from ..history.plain_batches import PlainBatches
 from ..history.tracer import Tracer
@@ -67,6 +69,7 @@ class ReplaySession(RunSession):
         self._steps_taken = 0  # since the first saved batch
         self._used: set[Batch] = set()  # of those behind each loss, the latest
         self._plain, self._data = PlainBatches(), None
+        self._carried = CarriedState()
         self._failed_in: Literal["op", "gradient", "update"] = "op"
 
     @property
@@ -90,6 +93,8 @@ class ReplaySession(RunSession):
         log = self._history.log
         if self._given and log and (batch := log.version(loss.value).lineage.batch):
             self._used.add(batch)
+        if self._given and log:
+            self._carried.add_loss(log, loss.value, self._history.training.steps)
 
     def _make_optimizer(self, make: Function, optimizer: Any, *args: Any, **options: Any) -> None:
         make(optimizer, *args, **options)
@@ -187,8 +192,11 @@ class ReplaySession(RunSession):
         is_direct = self._is_direct()
         is_whole = is_direct and bool(own) and all(each.is_whole for each in own)
         passed = self._passed_before(self._step)
+        site = self._carried.site
+        carried_at = f"{os.path.basename(site.file or 'job')}:{site.line}" if site else None
+        is_exact = is_whole and weights == "kept" and site is None
         return Replay(
-            self._step, weights, is_whole and weights == "kept", passed, is_direct=is_direct
+            self._step, weights, is_exact, passed, is_direct=is_direct, carried_at=carried_at
         )
 
     def _passed_before(self, step: int) -> int:

@@ -24,15 +24,16 @@ from torch import Tensor
 from ..capsule import saved_step
 from ..capsule.saved_step import Moment, RandomStates
 from ..explain.lookup import JobHistory
+from ..explain.outliers import outlier_in
 from ..history.batches import REMEMBERED_BATCHES, Batch
 from ..history.step_readings import SLOTS, HostWeights, largest_magnitude
 from ..history.training import GradientReading
 from ..protocol.debug_log import tolerated
 from ..protocol.identity import rank_and_world_size
-from ..protocol.late_nan import CONTROL_STEPS, BadStep, Jump
+from ..protocol.late_nan import CONTROL_STEPS, BadStep, Jump, Outlier
 from ..protocol.pinpoint import Series
 from ..protocol.records import Caution, Finding
-from ..thread_state import run_apart
+from ..thread_state import run_apart, unobserved
 from .session import JobProcess, Listener
 
 JUMP = 20  # times the largest reading so far
@@ -165,16 +166,26 @@ class StepKeeper(Listener):
             wanted.insert(0, left.pop())
         return wanted
 
-    def _samples_of(self, step: int) -> tuple[int, ...]:
+    def _batches_of(self, step: int) -> list[Batch]:
         moments = self._frozen or list(self._moments)
         if not moments or (moments[0].step >= step and len(moments) == REMEMBERED_BATCHES):
-            return ()
+            return []
         # A job that fetches several batches at once may use them over several steps.
         fetched_at = (each.step for each in moments if self._read_ahead and each.step <= step)
         own = self._moments_of(max(fetched_at, default=step), step)
-        batches = filter(None, (each.batch for each in _of_last_loader(own)))
+        return list(filter(None, (each.batch for each in _of_last_loader(own))))
+
+    def _samples_of(self, step: int) -> tuple[int, ...]:
+        batches = self._batches_of(step)
         samples = tuple(dict.fromkeys(index for each in batches for index in each.indices or ()))
         return samples if len(samples) <= MOST_SAMPLES else ()
+
+    def _outlier_at(self, step: int) -> Outlier | None:
+        suspects = self._batches_of(step)
+        recent = filter(None, (each.batch for each in self._frozen or list(self._moments)))
+        alike = (each for each in recent if suspects and each.dataset is suspects[0].dataset)
+        with unobserved():
+            return outlier_in(suspects, [each for each in alike if each not in suspects], step)
 
     def complete(self, finding: Finding) -> Finding:
         """Add the history and the first bad step to a finding about a NaN, and save that step."""
@@ -196,7 +207,7 @@ class StepKeeper(Listener):
         self._has_told, step = True, pin.step
         if pin.origin or pin.arrived_bad:
             self._discard()
-        elif self._path is None and self._bad is None:
+        elif self._path is None and self._bad is None and not self._is_beyond_replay(finding):
             self._save(pin.step, has_its_weights=is_alive)
         if self._bad is not None and not (pin.origin or pin.arrived_bad):
             pin = dataclasses.replace(pin, batch=None, source=None)  # any batch would have failed
@@ -207,11 +218,18 @@ class StepKeeper(Listener):
         pin = dataclasses.replace(pin, history=history, bad_step=bad_step)
         return dataclasses.replace(finding, pinpoint=pin, facts=facts)
 
+    def _is_beyond_replay(self, finding: Finding) -> bool:
+        """Whether the NaN is in what a replay starts afresh: a schedule, or running statistics."""
+        rates = (each.points[-1][1] for each in self._training.history() if each.name == "lr")
+        return isinstance(next(rates, 0), str) or "running_" in (finding.facts.bad_weight or "")
+
     def _describe(self, latest: int) -> tuple[tuple[Series, ...], BadStep]:
         """The history so far, and its first bad step. A job may go on for long after that."""
         history = self._training.history()
         step, seen_in = self._training.first_non_finite() or (latest, "op")
-        return history, BadStep(step, seen_in, self._samples_of(step), self._jump(history, step))
+        jump = self._jump(history, step)
+        outlier = self._outlier_at(jump.step if jump else step)
+        return history, BadStep(step, seen_in, self._samples_of(step), jump, outlier=outlier)
 
     def _jump(self, history: tuple[Series, ...], bad_step: int) -> Jump | None:
         """One huge sample looks like divergence a few steps later, and only this tells of it."""

@@ -332,3 +332,52 @@ def test_a_fix_holds_where_a_lightning_callback_needs_validation(tmp_path):
         trainer.fit(Model(kinds=4), DataLoader(data, 4), DataLoader(data, 8))
     """)
     assert "Model(kinds=6)" in fix(tmp_path, source)[1]["fix"]["patch"]
+
+
+def test_padding_that_looks_like_one_more_class_is_ignored(tmp_path):
+    source = """
+rows = [(torch.arange(2 + n % 3) + 3, torch.arange(2 + n % 3)) for n in range(80)]
+def collate(batch):
+    words = nn.utils.rnn.pad_sequence([row[0] for row in batch], True)
+    tags = nn.utils.rnn.pad_sequence([row[1] for row in batch], True, 4)
+    return words, tags
+model = nn.Embedding(9, 4)
+for x, y in DataLoader(rows, 8, collate_fn=collate):
+    F.cross_entropy(model(x).flatten(0, 1), y.flatten()).backward()
+"""
+    report = fix(tmp_path, source)[1]
+    assert report["fix"]["outcome"] == "held" and "ignore_index=4" in report["fix"]["patch"]
+    assert "is padded with 4" in report["events"][0]["causes"][0]["summary"]
+
+
+def test_two_columns_of_one_field_are_not_taken_for_two_splits(tmp_path):
+    source = job(
+        "torch.tensor([i % 4, i % 8])",
+        "first, second = nn.Embedding(8, 2), nn.Embedding(7, 2)",
+        loss="(first(y[:, 0]) * second(y[:, 1])).sum()",
+    )
+    result = fix(tmp_path, source)[1]["fix"]
+    assert (
+        result["outcome"] == "held" and "nn.Embedding(8, 2), nn.Embedding(8, 2)" in result["patch"]
+    )
+
+
+TWO_LAYERS = "model = nn.ModuleDict(dict(body=nn.Linear(3, 4), head=nn.Linear(4, 10)))"
+NOT_GROWN = {
+    "meant for `head`": job("i % 10", TWO_LAYERS, loss="F.cross_entropy(model.body(x), y)"),
+    "meant for `users`": job(
+        "i % 10",
+        "users, items = nn.Embedding(10, 2), nn.Embedding(4, 2)",
+        loss="items(y).sum()",
+    ),
+    "Subtract 2015 from the labels": job("2015 + i % 4", HEAD).replace(
+        "data = Rows()", "data = list(map(Rows().__getitem__, range(80)))"
+    ),
+}
+
+
+@pytest.mark.parametrize("advice", NOT_GROWN)
+def test_no_layer_is_grown_to_fit_values_that_are_not_meant_for_it(tmp_path, advice):
+    report = fix(tmp_path, NOT_GROWN[advice])[1]
+    assert (report["fix"]["outcome"], report["fix"]["patch"]) == ("declined", None)
+    assert advice in report["next_step"]["text"]

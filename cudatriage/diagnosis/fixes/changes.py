@@ -83,6 +83,13 @@ class Mismatch:
         return self.is_whole or read >= _SAMPLES_PER_CLASS * self.limit
 
     @property
+    def is_padding(self) -> bool:
+        """Whether the value fills out the batch's short rows, and no sample holds it."""
+        constants = (self.census and self.census.constants) or ()
+        is_filled_in = any((c.value, c.role) == (self.value, "padding") for c in constants)
+        return is_filled_in and not any(split.bad_samples for split in self.splits)
+
+    @property
     def fills_the_limit(self) -> bool:
         """Whether the valid values reach the last class or row."""
         return any(split.max_valid == self.limit - 1 for split in self.splits)
@@ -306,7 +313,8 @@ def ignore(found: Mismatch) -> ProposedChange:
 def _against_ignoring(found: Mismatch) -> Iterator[str]:
     if others := [value for value in found.bad_values if value != found.value]:
         yield f"{others[0]} would still be out of range."
-    if found.shows_every_class and found.distinct == found.limit - max(found.extra, 0):
+    is_a_class = found.distinct == found.limit - max(found.extra, 0) and not found.is_padding
+    if found.shows_every_class and is_a_class:
         yield f"It would drop a class: the data has only {found.distinct} values in all."
     in_use = [each.value for split in found.splits for each in split.values]
     if found.terms.ignored in in_use:

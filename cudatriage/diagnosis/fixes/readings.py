@@ -19,6 +19,7 @@ from cudatriage.report import Cause, CauseId, ProposedChange
 _BLURRING_OPS = ("upsample", "grid_sampler", "avg_pool")
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
 _MOST_LISTED = 3
+_RAISE_THE_LIMIT = ("set-limit", "size-by-largest")
 
 
 def read_cause(pin: Pinpoint, terms: Terms) -> Cause | None:
@@ -30,7 +31,12 @@ def read_cause(pin: Pinpoint, terms: Terms) -> Cause | None:
     found = Mismatch(pin, terms, pin.value, pin.limit)
     readings = [_missing_value] if terms.family == "non-finite" else _READINGS
     cause = next(filter(None, (reading(found) for reading in readings)), None)
-    return cause and dataclasses.replace(cause, quoted_data=_quoted_in(cause.fix or "", found))
+    if cause is None:
+        return None
+    has_room = found.values[-1] < found.limit  # so a larger limit is not worth rejecting
+    told = (each for each in cause.changes if not (has_room and each.kind in _RAISE_THE_LIMIT))
+    quoted = _quoted_in(cause.fix or "", found)
+    return dataclasses.replace(cause, changes=tuple(told), quoted_data=quoted)
 
 
 def _quoted_in(fix: str, found: Mismatch) -> tuple[str, ...]:
@@ -228,7 +234,8 @@ def _void(found: Mismatch) -> Cause | None:
     is_written = any(
         each.value == value for each in (found.census and found.census.constants) or ()
     )
-    is_marker = terms.is_marker or unsigned or (is_written and not terms.arrived)
+    is_jobs_own = found.is_padding or (is_written and not terms.arrived)
+    is_marker = terms.is_marker or unsigned or is_jobs_own
     if not terms.is_given_label or not is_marker or (value == 255 and 254 in found.values):
         return None
     ignoring = changes.ignore(found)
@@ -242,7 +249,9 @@ def _void(found: Mismatch) -> Cause | None:
     summary = (
         f"{value} usually marks what to ignore, and this {terms.loss_class or terms.op} does not"
     )
-    if unsigned:
+    if found.is_padding:
+        summary = f"The batch is padded with {value}, which no sample holds, and the loss does not"
+    elif unsigned:
         summary = f"{value} is what {unsigned[0]} becomes in {unsigned[1]}, and the loss does not"
     return _choice("label-range", f"{summary} ignore it.", [ignoring, changes.raise_limit(found)])
 
@@ -263,22 +272,33 @@ def _renumbered_void(found: Mismatch) -> Cause | None:
 
 
 def _counted_from_elsewhere(found: Mismatch) -> Cause | None:
-    """The values are as many as the classes, but start at 1, say, or at -1."""
+    """The values are as many as the classes, but start at 1, say, or at -1 or 2015."""
     low, high = found.values[0], found.values[-1]
     room = found.limit - max(found.extra, 0)
-    if found.census is None or not _are_given(found) or low not in (1, -1, -2):
+    is_usual = low in (1, -1, -2)
+    if found.census is None or not _are_given(found) or not low or _follow_other_labels(found):
+        return None
+    if not is_usual and found.distinct != high - low + 1:
         return None
     if _are_tokens(found) or high - low + 1 != (found.limit if low > 0 else room):
         return None
     shifting, raising = changes.add_shift(found, -low), changes.raise_limit(found)
     if found.distinct != high - low + 1 and (found.reserved or low < 0):
         return None
+    if found.terms.is_label and low >= found.limit:
+        empty = f"It would add {low} classes that no label has."
+        raising = dataclasses.replace(raising, objections=(*raising.objections, empty))
     what = "labels" if found.terms.is_label else "ids"
     summary = f"The {what} count from {low} to {high}, not from 0."
     if 0 in found.reserved and low > 0:
         summary = f"The {what} run from 1 to {high}, beside a 0 {found.reserved[0]}."
     options = [shifting, raising] if found.terms.is_label else [raising, shifting]
     return _choice(_cause_id(found), summary, options)
+
+
+def _follow_other_labels(found: Mismatch) -> bool:
+    """Whether earlier steps passed on data that was not counted, as where classes come in turns."""
+    return bool(found.pin.step) and not found.valid_values
 
 
 def _damaged_records(found: Mismatch) -> Cause | None:
@@ -299,6 +319,30 @@ def _damaged_records(found: Mismatch) -> Cause | None:
 def _is_one_cell(found: Mismatch) -> bool:
     is_label = found.terms.is_label and found.value != found.limit
     return found.census is None and is_label and found.source.cell_count == 1
+
+
+def _meant_for_another_layer(found: Mismatch) -> Cause | None:
+    """Another head or table has just the size that the values need, so they may be mixed up.
+
+    A larger limit would end the crash all the same, and train the wrong layer.
+    """
+    terms, needed = found.terms, found.values[-1] + 1
+    name = next((name for name, size in terms.larger_layers or () if size == needed), None)
+    if name is None or not _are_given(found) or found.values[0] < 0 or needed <= found.limit + 1:
+        return None
+    if not found.shows_every_class or _are_tokens(found):
+        return None
+    raising = changes.raise_limit(found)
+    what, unit = ("labels", "outputs") if terms.is_label else ("ids", "rows")
+    summary = f"The {what} need {needed} {unit}, as `{name}` has, but meet only {found.limit}."
+    check = (
+        f"give the loss the whole output of `{name}`, with the classes in its second dimension"
+        if terms.is_label
+        else "the two tables' ids or sizes are swapped"
+    )
+    fix = f"If they are meant for `{name}`, {check}. If not: {_lowered(raising.text)}."
+    question = f"whether the {what} are meant for `{name}`"
+    return _for_a_person(_cause_id(found), summary, fix, question, [raising])
 
 
 def _splits_differ(found: Mismatch) -> Cause | None:
@@ -334,8 +378,12 @@ def _gaps(found: Mismatch) -> Cause | None:
     room, high = found.limit - max(found.extra, 0), found.values[-1]
     if not _are_given(found) or _are_tokens(found) or found.distinct != room:
         return None
+    if _follow_other_labels(found):
+        return None
     what = "labels" if found.terms.is_label else "ids"
     summary = f"There are just {room} different {what}, but they have gaps and go up to {high}."
+    if found.values[0] < 0:
+        summary = f"There are just {room} different {what}, but they start at {found.values[0]}."
     text = f"Renumber the {what} as 0 to {room - 1}, consecutively, with one mapping for all splits"
     options = [ProposedChange("renumber", text, room), changes.raise_limit(found)]
     options += [changes.add_shift(found, -1)] if found.values[0] == 1 else []
@@ -421,6 +469,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _renumbered_void,
     _counted_from_elsewhere,
     _damaged_records,
+    _meant_for_another_layer,
     _splits_differ,
     _gaps,
     _too_few,

@@ -126,7 +126,9 @@ def _unlike_splits(counted: Sequence[CheckCensus]) -> Iterator[str]:
 
 def _by_place(counted: Sequence[CheckCensus]) -> list[list[CheckCensus]]:
     """Group the checks that are one argument of one op, in different loaders."""
-    groups = collections.defaultdict(list)
+    groups, earlier = collections.defaultdict(list), collections.Counter[object]()
     for each in counted:
-        groups[each.check.op, each.check.fields, each.limit].append(each)
+        kind = each.check.op, each.check.fields, each.limit
+        earlier[id(each.loader), kind] += 1  # two columns of one field may have tables of one size
+        groups[kind, earlier[id(each.loader), kind]].append(each)
     return list(groups.values())

@@ -131,7 +131,8 @@ def _side_effects(change: ProposedChange, before: Pinpoint, trial: Report) -> It
         yield f"The data had {old.size:,} samples, and no longer does."
     if not (old.is_whole and keeps_values(change)):
         return
-    kept = (old.distinct or 0) - (change.kind == "ignore-value")
+    # The census counts no padding.
+    kept = (old.distinct or 0) - (change.kind == "ignore-value" and old.bad_samples > 0)
     # Of very many values, a scan keeps only the ends, so those are compared instead.
     span = None if change.kind == "ignore-value" else (old.max or 0) - (old.min or 0)
     for new in same_data:

@@ -75,9 +75,12 @@ def take_census(
     argument, counted = plan.argument, count_own(plan.argument)
     if counted is None and plan.fallback is not None:
         argument, counted = plan.fallback, count_own(plan.fallback)
-    if counted is None or value not in counted[0].counts.bad:
+    if counted is None:
         return []
     own, method = counted
+    is_label = argument.rule is not None and argument.rule.family == "class-target"
+    if value not in own.counts.bad and not (is_label and value == own.padding):
+        return []
     own.name = loader_name(source.dataset, job, loader if plan.sampler is not None else None)
     if source.is_stream and sample not in own.bad:  # it did not begin again from its start
         own.size = None

@@ -62,9 +62,14 @@ def _holds(wanted: Wanted, value: Any) -> bool:
 def _in_collate(arrival: Arrival, wanted: Wanted, rejects: Callable[[float], bool]) -> DataOrigin:
     batch, collate = arrival.batch, arrival.batch.collate
     samples = copy.deepcopy([batch.sample(index) for index in batch.indices or ()])
-    if collate is None or wanted.likeness(samples) >= LIKE_ENOUGH:
+    if collate is None:
         return DataOrigin()
-    was_absent = not wanted.likeness(samples)
+    # Another field of the samples may hold the value by chance, as tokens do beside padded tags.
+    alone = (batch_layout.alone(batch, each).get(arrival.field.path) for each in samples)
+    is_padding = all(each is not None and not wanted.likeness(each) for each in alone)
+    if not is_padding and wanted.likeness(samples) >= LIKE_ENOUGH:
+        return DataOrigin()
+    was_absent = is_padding or not wanted.likeness(samples)
     log = StatementLog(_packages(collate, *attributes(collate).values()))
     if not _holds(wanted, log.run(functools.partial(collate, samples))):
         return DataOrigin()

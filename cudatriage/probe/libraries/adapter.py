@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 
 from ..checks.checker import CheckScope
 from ..checks.requirement import Requirement
-from ..context.job_objects import JobObjects
+from ..context.job_objects import JobObjects, attributes
 from ..protocol.pinpoint import Pinpoint, SampleSource
 from ..protocol.records import JobSettings
 from ..protocol.scan_results import FieldCheck
 
 TOKEN_TABLE = re.compile(r"(?i)word|wte|shared|vocab|tok(?!en_type)")
+MOST_LAYERS = 32
 _LENGTH = r"(?:\w+[-_])?max[-_](?:\w+[-_])?len(?:gth)?|seq[-_]len(?:gth)?|block[-_]size"
 _LENGTH_OPTION = re.compile(rf"(?<!\S)(--(?:{_LENGTH}))[= ](\d+)")
 
@@ -105,8 +107,29 @@ class AnyJob(Adapter):
             for name, table in model.named_modules()
             if TOKEN_TABLE.search(name.rpartition(".")[2])
         )
+        settings.larger_layers = _larger_layers(job, need)
         if job.modules and isinstance(job.modules[-1], nn.Embedding):
             settings.padding_row = job.modules[-1].padding_idx
+
+
+def _larger_layers(job: JobObjects, need: Requirement) -> tuple[tuple[str, int], ...]:
+    """For labels, the layers whose output no other takes in. For ids, the other tables."""
+    names: dict[nn.Module, str] = {}
+    for model in job.instances("Module"):
+        for name, layer in model.named_modules():
+            names[layer] = names.get(layer) or name or job.name_of(layer) or ""
+    sizes = {layer: attributes(layer) for layer in names}
+    taken_in = {own.get(key) for own in sizes.values() for key in ("in_features", "in_channels")}
+    is_label = need.family == "class-target"
+    keys = ("out_features", "out_channels") if is_label else ("num_embeddings",)
+    found = (
+        (names[layer], size)
+        for layer, own in sizes.items()
+        for size in map(own.get, keys)
+        if isinstance(size, int) and size > (need.limit or 0) and names[layer]
+        if not (is_label and size in taken_in)
+    )
+    return tuple(itertools.islice(found, MOST_LAYERS))
 
 
 def _length_option(need: Requirement) -> str | None:

@@ -139,6 +139,8 @@ class JobSettings:
     class_setting: str | None = None  # such as "--num-classes"
     library: str | None = None  # the package that called the op, where the user's code did not
     resizable: bool = False  # the model has resize_token_embeddings
+    # The name and size of each of the model's last layers, or of its tables, that exceed the limit.
+    larger_layers: tuple[tuple[str, int], ...] = ()
     padding_row: int | None = None  # the running table's padding_idx
     generation_pad: int | None = None  # pad_token_id, inside generate
     is_decoder_input: bool = False  # the tensor was passed as decoder_input_ids

@@ -370,6 +370,9 @@ NOT_GROWN = {
         "users, items = nn.Embedding(10, 2), nn.Embedding(4, 2)",
         loss="items(y).sum()",
     ),
+    "Renumber the labels as 0 to 3": job("i % 4 * 85", HEAD),
+    "and not an index or an id": job("i", HEAD),
+    "keep them as floats": job("i / 3 + 18.1", HEAD, loss="F.cross_entropy(model(x), y.long())"),
     "Subtract 2015 from the labels": job("2015 + i % 4", HEAD).replace(
         "data = Rows()", "data = list(map(Rows().__getitem__, range(80)))"
     ),
@@ -381,3 +384,18 @@ def test_no_layer_is_grown_to_fit_values_that_are_not_meant_for_it(tmp_path, adv
     report = fix(tmp_path, NOT_GROWN[advice])[1]
     assert (report["fix"]["outcome"], report["fix"]["patch"]) == ("declined", None)
     assert advice in report["next_step"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("prediction", "advice"),
+    [
+        ("out.relu()", "Replace that Relu with a sigmoid"),
+        ("F.logsigmoid(out)", "Replace that LogSigmoid with a sigmoid"),
+        ("out.sigmoid() + (out * 2).sigmoid()", "Do that step before the sigmoid"),
+    ],
+)
+def test_no_sigmoid_is_put_on_top_of_another_activation(tmp_path, prediction, advice):
+    setup = "model = nn.Linear(3, 1)\nnn.init.ones_(model.weight)"
+    loss = f"F.binary_cross_entropy({prediction}, y.float())"
+    report = fix(tmp_path, job("i % 2", setup, "out = model(x)[:, 0]", loss))[1]
+    assert report["fix"]["outcome"] == "declined" and advice in report["next_step"]["text"]

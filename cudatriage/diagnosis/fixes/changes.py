@@ -25,8 +25,7 @@ from cudatriage.report import ProposedChange
 
 _FEW_RECORDS = 3
 _SAMPLES_PER_CLASS = 20  # after which a class that has not appeared is taken not to occur
-
-_MOST_SPARE_ROWS = 1000  # for each row that is used
+_MOST_SPARE_ROWS, _MOST_SPARE_CLASSES = 1000, 16  # for each that is used
 
 
 @dataclass(frozen=True)
@@ -247,9 +246,10 @@ def _against_raising(found: Mismatch, needed: int) -> Iterator[str]:
 
 
 def _lie_far_out(found: Mismatch, needed: int) -> bool:
-    """Whether most of the new classes would be empty, and gaps in the ids do not explain that."""
+    """Whether most of the new classes would be empty. Gaps in the ids explain only some."""
     known = found.distinct or found.terms.distinct or 1
-    return known != found.limit - max(found.extra, 0) and needed > 2 * max(known, found.limit)
+    has_gaps = known == found.limit - max(found.extra, 0)
+    return needed > (_MOST_SPARE_CLASSES if has_gaps else 2) * max(known, found.limit)
 
 
 def add_shift(found: Mismatch, amount: int) -> ProposedChange:

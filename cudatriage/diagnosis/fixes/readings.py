@@ -25,7 +25,7 @@ _RAISE_THE_LIMIT = ("set-limit", "size-by-largest")
 def read_cause(pin: Pinpoint, terms: Terms) -> Cause | None:
     """The cause that the measurements show, or None to leave the failure to the cause rules."""
     if terms.family == "bce-input":
-        return _raw_scores(pin, terms)
+        return _past_an_activation(terms) if terms.activation else _raw_scores(pin, terms)
     if not isinstance(pin.value, int) or not pin.limit:
         return None
     found = Mismatch(pin, terms, pin.value, pin.limit)
@@ -56,6 +56,24 @@ def _raw_scores(pin: Pinpoint, terms: Terms) -> Cause:
     change = ProposedChange("use-logits", text, site=pin.site, objections=doubt)
     summary = "The loss is given raw scores, not probabilities."
     return Cause("missing-activation", summary, fix=f"{text}.", changes=(change,))
+
+
+def _past_an_activation(terms: Terms) -> Cause:
+    """A loss that takes logits would end this crash too, and put a sigmoid on top of the other."""
+    name = terms.activation or ""
+    if name in ("Sigmoid", "Softmax"):
+        step = f"the {terms.origin_op} at {terms.origin_at}" if terms.origin_op else "a later step"
+        summary = f"The {name.lower()} gave probabilities, and {step} took them out of 0 to 1."
+        fix = (
+            f"Do that step before the {name.lower()}, or make it an average. Another sigmoid, or "
+            "BCEWithLogitsLoss on these values, would only hide it."
+        )
+    else:
+        summary = f"The model ends in {name}, which gives no probabilities."
+        fix = f"Replace that {name} with a sigmoid, or remove it and use BCEWithLogitsLoss."
+    if name == "Tanh":
+        fix += " If the targets run from -1 to 1 too, keep it and use MSELoss."
+    return Cause("missing-activation", summary, fix=fix)
 
 
 # Where one value was made
@@ -143,6 +161,22 @@ def _interpolated(found: Mismatch) -> Cause | None:
     text = f"Resize labels with nearest-neighbour interpolation{mode} at {found.terms.origin_at}"
     change = ProposedChange("nearest", text, site=Frame(origin.file, origin.line, code=origin.code))
     return _choice("bad-data", "Interpolation invents values between the labels.", [change])
+
+
+def _fractions_cast(found: Mismatch) -> Cause | None:
+    """The data holds measurements, of which a cast has kept the whole part."""
+    terms, given = found.terms, found.terms.arrived_value
+    if not (terms.arrived and isinstance(given, float)) or given.is_integer() or found.are_few:
+        return None
+    what = "labels" if terms.is_label else "ids"
+    summary = f"The data holds fractions such as {given:.4g}, which are cut to whole {what}."
+    fix = (
+        "If they are amounts to predict, keep them as floats and use a loss such as MSELoss. If "
+        "they are classes, leave them out of any scaling or resizing."
+        if terms.is_label
+        else "If they are ids, leave them out of any scaling. If not, this is the wrong field."
+    )
+    return _for_a_person(_cause_id(found), summary, fix, "what those numbers stand for")
 
 
 def _bad_input(found: Mismatch) -> Cause | None:
@@ -285,7 +319,7 @@ def _counted_from_elsewhere(found: Mismatch) -> Cause | None:
     shifting, raising = changes.add_shift(found, -low), changes.raise_limit(found)
     if found.distinct != high - low + 1 and (found.reserved or low < 0):
         return None
-    if found.terms.is_label and low >= found.limit:
+    if found.terms.is_label and low >= found.limit and not raising.objections:
         empty = f"It would add {low} classes that no label has."
         raising = dataclasses.replace(raising, objections=(*raising.objections, empty))
     what = "labels" if found.terms.is_label else "ids"
@@ -343,6 +377,22 @@ def _meant_for_another_layer(found: Mismatch) -> Cause | None:
     fix = f"If they are meant for `{name}`, {check}. If not: {_lowered(raising.text)}."
     question = f"whether the {what} are meant for `{name}`"
     return _for_a_person(_cause_id(found), summary, fix, question, [raising])
+
+
+def _one_for_each_sample(found: Mismatch) -> Cause | None:
+    """Labels that never repeat are the rows' own numbers."""
+    census = found.census
+    if not (census and found.terms.is_given_label and census.distinct == census.read):
+        return None
+    if census.read <= 2 * max(found.limit, _MOST_LISTED) or found.terms.dimensions != 1:
+        return None
+    summary = f"Each of the {census.read:,} samples has a label of its own, as row numbers would."
+    raising = changes.raise_limit(found)
+    fix = (
+        f"Check that {found.terms.dataset} gives the label, and not an index or an id. If each "
+        f"sample is a class: {_lowered(raising.text)}."
+    )
+    return _for_a_person("label-range", summary, fix, "whether those are the labels", [raising])
 
 
 def _splits_differ(found: Mismatch) -> Cause | None:
@@ -460,6 +510,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _too_long,
     _shifted_by_the_job,
     _interpolated,
+    _fractions_cast,
     _bad_input,
     _added_token,
     _differing_files,
@@ -470,6 +521,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _counted_from_elsewhere,
     _damaged_records,
     _meant_for_another_layer,
+    _one_for_each_sample,
     _splits_differ,
     _gaps,
     _too_few,

@@ -25,6 +25,7 @@ from ..protocol.records import Finding, Measurements
 from ..tensors import Index, dtype_name, first_true, number, on_host
 from ..thread_state import run_apart
 from . import batch_layout, value_summary
+from .activations import last_activation
 from .census_plan import CensusPlan, plan_census
 from .limit.limit_path import follow_limit
 from .lookup import JobHistory, add_provenance
@@ -181,6 +182,7 @@ class Investigation:
         )
         value_summary.measure(self.facts, values, bad, index)
         if values.is_floating_point():
+            self.facts.activation = last_activation(need.tensor)
             training.test_all_weights()
             self.facts.poisoned_at = training.non_finite_since
             self.facts.followed_weights = training.followed_weights

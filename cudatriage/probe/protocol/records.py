@@ -171,6 +171,7 @@ class Measurements(JobSettings):
     # The model.
     classes: tuple[str, ...] = ()  # of the running modules, outermost first
     indexes_table: bool = False  # what is indexed is a tensor that a module keeps
+    activation: str | None = None  # such as "Sigmoid", where one follows the last layer
     bad_weight: str | None = None  # the name of one that holds NaN
     poisoned_at: int | None = None  # the step whose update made a weight non-finite
     followed_weights: bool = False  # every update since the job began was tested

@@ -228,7 +228,10 @@ class StepKeeper(Listener):
         history = self._training.history()
         step, seen_in = self._training.first_non_finite() or (latest, "op")
         jump = self._jump(history, step)
-        outlier = self._outlier_at(jump.step if jump else step)
+        began = jump.step if jump else step
+        # It can have thrown the weights off only if its own gradient was finite.
+        has_updated = jump or (self._bad and self._bad.reading.step > began)
+        outlier = self._outlier_at(began) if has_updated else None
         return history, BadStep(step, seen_in, self._samples_of(step), jump, outlier=outlier)
 
     def _jump(self, history: tuple[Series, ...], bad_step: int) -> Jump | None:

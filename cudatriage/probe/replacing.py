@@ -11,7 +11,9 @@ A replacement is handed the original:
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
@@ -62,6 +64,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self.actions: dict[str, list[ModuleAction]] = {}
+        self.hurried: set[str] = set()
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -89,9 +92,13 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         self._spec.loader = module.__loader__ = self._real
-        self._real.exec_module(module)
-        for action in _watcher.actions.pop(self._spec.name, ()):
-            action(module)
+        with contextlib.ExitStack() as afterwards:
+            if self._spec.name in _watcher.hurried and gc.isenabled():
+                gc.disable()
+                afterwards.callback(gc.enable)
+            self._real.exec_module(module)
+            for action in _watcher.actions.pop(self._spec.name, ()):
+                action(module)
 
 
 _watcher = _Watcher()
@@ -105,3 +112,10 @@ def after_import(name: str, action: ModuleAction) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     _watcher.actions.setdefault(name, []).append(action)
+
+
+def hurry_imports(*names: str) -> None:
+    """Look for no garbage while these are imported, which takes a sixth of torch's start-up."""
+    _watcher.hurried.update(names)
+    for name in names:
+        after_import(name, lambda module: None)

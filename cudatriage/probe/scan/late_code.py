@@ -10,7 +10,7 @@ A scan cuts this loop after three steps, and so would never see any of these:
             validate(DataLoader(...))  # a loader that has not been built so far
         callback(step)                 # a loss in its own `if step % 1000 == 999`
 
-While a pass is open, Python's trace function shows which of the user's functions the steps run,
+During a pass's first step, Python's trace function shows which of the user's functions it runs,
 and which calls those have made. `step_branches.py` reads the rest from their source.
 """
 

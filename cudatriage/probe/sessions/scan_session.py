@@ -81,6 +81,12 @@ class _Pass:
     code: CodeOfPass = field(default_factory=CodeOfPass)
     waited_at: float | None = None  # when it was last let go on for the sake of late code
 
+    @property
+    def needs_its_code_followed(self) -> bool:
+        """That slows Python down, so it is done only up to the first step, and while waiting."""
+        has_stepped = any(each.is_used for each in self.recordings)
+        return self.can_be_cut and not self.is_over and bool(self.waited_at or not has_stepped)
+
 
 class ScanSession(Session):
     def __init__(self, process: JobProcess) -> None:
@@ -233,7 +239,7 @@ class ScanSession(Session):
             self._follow_code()
 
     def _follow_code(self) -> None:
-        passes = (each for each in self._recent.values() if each.can_be_cut and not each.is_over)
+        passes = (each for each in self._recent.values() if each.needs_its_code_followed)
         self._late_code.follow(each.code for each in passes)
 
     def _next_of(self, this: _Pass, batches: Any, caller: FrameType) -> Any:

@@ -18,7 +18,7 @@ from ..protocol import debug_log, identity
 from ..protocol.debug_log import tolerated
 from ..protocol.settings import STARTUP_VARIABLE, Settings
 from ..protocol.versions import WHOLE_PROBE_PYTHON, WHOLE_PROBE_TORCH
-from ..replacing import ModuleAction, after_import
+from ..replacing import ModuleAction, after_import, hurry_imports
 from . import seeds
 from .file_hooks import FileHooks
 from .recorder import Recorder, file_name
@@ -75,6 +75,8 @@ class _Hooks:
             self._after(module, "a pinned seed", functools.partial(pin, self._settings))
         if self._settings.disposable:  # the script that uploads may never import torch
             uploads.switch_off(self._recorder, stores_too=True)
+        if not self._settings.is_hands_off:
+            hurry_imports("torch", "torch._dynamo")
         files = self._files
         if HAS_AUDIT_EVENTS:
             self._listen()

@@ -363,8 +363,8 @@ def test_two_columns_of_one_field_are_not_taken_for_two_splits(tmp_path):
 
 
 TWO_LAYERS = "model = nn.ModuleDict(dict(body=nn.Linear(3, 4), head=nn.Linear(4, 10)))"
-NOT_GROWN = {
-    "meant for `head`": job("i % 10", TWO_LAYERS, loss="F.cross_entropy(model.body(x), y)"),
+ONLY_HIDDEN = {
+    "meant for `head`": job("i % 9", TWO_LAYERS, loss="F.cross_entropy(model.body(x), y)"),
     "meant for `users`": job(
         "i % 10",
         "users, items = nn.Embedding(10, 2), nn.Embedding(4, 2)",
@@ -373,15 +373,24 @@ NOT_GROWN = {
     "Renumber the labels as 0 to 3": job("i % 4 * 85", HEAD),
     "and not an index or an id": job("i", HEAD),
     "keep them as floats": job("i / 3 + 18.1", HEAD, loss="F.cross_entropy(model(x), y.long())"),
+    "add it to the mapping": job(
+        "NAMES.get(i % 5, -1)", HEAD + "\nNAMES = dict(enumerate(range(4)))"
+    ),
+    "If masks overlap there": job(
+        "torch.tensor([[1, 1, 0]]) + torch.tensor([[0, 3, 3]])",
+        HEAD,
+        loss="F.cross_entropy(model(x)[..., None, None].expand(-1, -1, 1, 3), y)",
+    ),
+    "Look for int8": job("torch.tensor(i * 2).to(torch.int8).long()", "model = nn.Linear(3, 160)"),
     "Subtract 2015 from the labels": job("2015 + i % 4", HEAD).replace(
         "data = Rows()", "data = list(map(Rows().__getitem__, range(80)))"
     ),
 }
 
 
-@pytest.mark.parametrize("advice", NOT_GROWN)
-def test_no_layer_is_grown_to_fit_values_that_are_not_meant_for_it(tmp_path, advice):
-    report = fix(tmp_path, NOT_GROWN[advice])[1]
+@pytest.mark.parametrize("advice", ONLY_HIDDEN)
+def test_no_change_is_vouched_for_that_would_only_hide_the_fault(tmp_path, advice):
+    report = fix(tmp_path, ONLY_HIDDEN[advice])[1]
     assert (report["fix"]["outcome"], report["fix"]["patch"]) == ("declined", None)
     assert advice in report["next_step"]["text"]
 

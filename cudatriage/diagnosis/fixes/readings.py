@@ -18,6 +18,7 @@ from cudatriage.report import Cause, CauseId, ProposedChange
 
 _BLURRING_OPS = ("upsample", "grid_sampler", "avg_pool")
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
+_GIVE_A_DEFAULT = ("get", "find", "get_indexer")
 _MOST_LISTED = 3
 _RAISE_THE_LIMIT = ("set-limit", "size-by-largest")
 
@@ -197,6 +198,52 @@ def _bad_input(found: Mismatch) -> Cause | None:
     return _for_a_person("bad-data", summary, fix, "what the bad records should hold")
 
 
+def _missing_from_a_mapping(found: Mismatch) -> Cause | None:
+    """A lookup gave its default, so the name may be a class that the mapping lacks."""
+    terms = found.terms
+    if not (terms.is_given_label and terms.origin_op in _GIVE_A_DEFAULT and found.value < 0):
+        return None
+    ignoring = changes.ignore(found)
+    summary = f"The lookup at {terms.origin_at} gives {found.value} for a name that it lacks."
+    fix = (
+        f"Look at the name in {_bad_records(found)}. If it is a class, add it to the mapping and "
+        f"to the model, or correct its spelling. If it means no label: {_lowered(ignoring.text)}."
+    )
+    return _for_a_person("label-range", summary, fix, "whether that name is a class", [ignoring])
+
+
+def _masks_added_up(found: Mismatch) -> Cause | None:
+    """Where two classes overlap, their sum is a number that nobody meant."""
+    terms, origin = found.terms, found.pin.origin
+    is_mask = terms.is_label and (terms.dimensions or 0) >= 3
+    if origin is None or not is_mask or origin.op not in ("add", "sum") or terms.is_shifted_label:
+        return None
+    raising = changes.raise_limit(found)
+    summary = f"The {origin.op} at {terms.origin_at} makes the label {found.value} out of others."
+    fix = (
+        "If masks overlap there, give each pixel one class, as with maximum. If "
+        f"{found.value} is a class of its own: {_lowered(raising.text)}."
+    )
+    question = f"whether {found.value} is a class"
+    return _for_a_person("label-range", summary, fix, question, [raising])
+
+
+def _wrapped_around(found: Mismatch) -> Cause | None:
+    """Values that a narrow integer cannot hold come out at its negative end."""
+    low, high = found.values[0], found.values[-1]
+    for bits in (8, 16):
+        half = 2 ** (bits - 1)
+        starts_at_the_end = -half <= low < -half + half // 16
+        if starts_at_the_end and high < half < found.limit and _are_given(found):
+            summary = (
+                f"The values run from {low} to {high}, as they would if those from {half} on had "
+                f"overflowed int{bits}."
+            )
+            fix = f"Look for int{bits} where the data is stored or read, and use a wider type."
+            return _for_a_person("bad-data", summary, fix, "where the values are narrowed")
+    return None
+
+
 def _added_token(found: Mismatch) -> Cause | None:
     terms = found.terms
     if not _are_tokens(found) or found.value < 0 or not terms.is_resizable_for_it:
@@ -361,14 +408,17 @@ def _meant_for_another_layer(found: Mismatch) -> Cause | None:
     A larger limit would end the crash all the same, and train the wrong layer.
     """
     terms, needed = found.terms, found.values[-1] + 1
-    name = next((name for name, size in terms.larger_layers or () if size == needed), None)
+    # A few of a head's last classes may never occur.
+    most = needed + needed // 5 if terms.is_label else needed
+    fitting = ((size, name) for name, size in terms.larger_layers or () if needed <= size <= most)
+    size, name = min(fitting, default=(0, None))
     if name is None or not _are_given(found) or found.values[0] < 0 or needed <= found.limit + 1:
         return None
     if not found.shows_every_class or _are_tokens(found):
         return None
     raising = changes.raise_limit(found)
     what, unit = ("labels", "outputs") if terms.is_label else ("ids", "rows")
-    summary = f"The {what} need {needed} {unit}, as `{name}` has, but meet only {found.limit}."
+    summary = f"The {what} need {needed} {unit} and meet only {found.limit}. `{name}` has {size}."
     check = (
         f"give the loss the whole output of `{name}`, with the classes in its second dimension"
         if terms.is_label
@@ -512,6 +562,9 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _interpolated,
     _fractions_cast,
     _bad_input,
+    _missing_from_a_mapping,
+    _masks_added_up,
+    _wrapped_around,
     _added_token,
     _differing_files,
     _blurred,

@@ -165,7 +165,7 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
         )
     text += f", from {census.min} to {census.max} for a limit of {limit:,}"
     text += f", in {largest.loader.name}" if len(now) > 1 else ""
-    spare = limit - len(set().union(*(each.values for each in now)))
+    spare = limit - len({value for each in now for value in each.values if value >= 0})
     if is_labels and spare and largest.is_saturated:
         text += f"; no label reaches {spare:,} of the outputs"
     if change.kind == "ignore-value":

@@ -340,6 +340,7 @@ CLEAN = {
             step(y)
             table[torch.randint(1000, (4,))], table[numpy.random.randint(0, 1000, 4)]
             while random.randint(0, 9) in (0, 9): pass
+            with torch.device("meta"): assert torch.randint(3, (2,)).is_meta
         """,
         [80],
     ),

@@ -37,7 +37,6 @@ from ..explain.limit.scopes import (
     running_node,
     running_scope,
 )
-from ..protocol.debug_log import tolerated
 from ..tensors import Path
 from ..thread_state import in_loader, state, unobserved
 from . import step_branches
@@ -64,9 +63,11 @@ class CodeOfPass:
 
 
 class LateCode:
-    def __init__(self, carried: Callable[[Tensor], set[Path]]) -> None:
+    def __init__(
+        self, carried: Callable[[Tensor], set[Path]], on_failure: Callable[[Exception], None]
+    ) -> None:
         """`carried` gives the fields of a batch whose values a tensor holds."""
-        self._carried = carried
+        self._carried, self._on_failure = carried, on_failure
         self._calls: set[tuple[CodeType, int, int]] = set()  # each made, by instruction and line
         self._open: list[CodeOfPass] = []
         self._missed: set[Unreached] = set()
@@ -99,16 +100,22 @@ class LateCode:
         return self._on_return
 
     def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "return":
-            with tolerated("look for late code"), unobserved():
-                # Not by `copy_of_locals`: here Python would write its emptied dict back.
-                scope = _scope(frame, dict(frame.f_locals))
-                is_named = getattr(scope.owner, "name", None) == frame.f_code.co_name
-                places = set(self._unreached_in(scope, scope.owner) if is_named else ())
-                for each in self._open:
-                    each.functions.add(frame.f_code)
-                    each.places |= places
+        try:
+            if event == "return":
+                with unobserved():
+                    self._read_function(frame)
+        except Exception as error:
+            self._on_failure(error)
         return self._on_return
+
+    def _read_function(self, frame: FrameType) -> None:
+        # Not by `copy_of_locals`: after a trace function, Python writes that emptied dict back.
+        scope = _scope(frame, dict(frame.f_locals))
+        is_named = getattr(scope.owner, "name", None) == frame.f_code.co_name
+        places = set(self._unreached_in(scope, scope.owner) if is_named else ())
+        for each in self._open:
+            each.functions.add(frame.f_code)
+            each.places |= places
 
     def _in_running_loops(self, stack: LiveFrames) -> Iterator[Unreached]:
         """What the loops that are asking for a batch hold, and the code around and after them."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import functools
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,26 +24,32 @@ from ..replacing import Function, after_import, replace_function
 from ..thread_state import in_loader, state, unobserved
 
 
-def draw_the_ends(is_in_step: Callable[[], bool]) -> None:
-    draws = collections.Counter[Any]()
+class RandomEnds:
+    def __init__(self, is_in_step: Callable[[], bool]) -> None:
+        self._is_in_step = is_in_step
+        self._draws = collections.Counter[Any]()
 
-    def draw(beyond: int, randint: Function, *args: Any, **options: Any) -> Any:
-        """`beyond` is how far the upper bound lies past the highest value."""
+    def cover_python(self) -> None:
+        """Replace the `randint` of Python and NumPy, unless Numba already knows the originals."""
+
+        def cover(beyond: int, module: Any) -> None:
+            if "numba" not in sys.modules:
+                replace_function(module, "randint", functools.partial(self.draw, beyond))
+
+        cover(0, random)
+        after_import("numpy.random", functools.partial(cover, 1))
+
+    def draw(self, beyond: int, randint: Function, /, *args: Any, **options: Any) -> Any:
+        """Call a `randint`, whose upper bound lies `beyond` past its highest value."""
         drawn = randint(*args, **options)
-        if state.ours or in_loader() or not is_in_step() or not is_user(caller := job_stack()[0]):
+        if state.ours or in_loader() or not self._is_in_step():
             return drawn
+        caller, bounds = job_stack()[0], _bounds(args, options)
         place = caller.f_code, caller.f_lasti
-        draws[place] += 1
-        bounds = _bounds(args, options)
-        if draws[place] > 2 or bounds is None:
+        self._draws[place] += 1
+        if self._draws[place] > 2 or bounds is None or not is_user(caller):
             return drawn
-        return _beginning_with(drawn, bounds[1] - beyond if draws[place] == 1 else bounds[0])
-
-    replace_function(torch, "randint", functools.partial(draw, 1))
-    replace_function(random, "randint", functools.partial(draw, 0))
-    after_import(
-        "numpy.random", lambda own: replace_function(own, "randint", functools.partial(draw, 1))
-    )
+        return _beginning_with(drawn, bounds[1] - beyond if self._draws[place] == 1 else bounds[0])
 
 
 def _bounds(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int, int] | None:

@@ -48,7 +48,7 @@ from ..scan.late_code import CodeOfPass, LateCode, Unreached
 from ..scan.loader_scan import RECORDINGS, LoaderScan
 from ..scan.no_weights import USE_REAL, Weights
 from ..scan.own_batches import OwnBatches
-from ..scan.random_ends import draw_the_ends
+from ..scan.random_ends import RandomEnds
 from ..scan.real_steps import RealStepPolicy
 from ..scan.recordings import MOST_IN_USE, BatchFollower, Recording
 from ..scan.token_files import TokenFiles, Tokens, TokenUse
@@ -109,7 +109,7 @@ class ScanSession(Session):
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
         self._failures: set[str] = set()
-        self._late_code, self._late_seconds = LateCode(self._fields_carried), 0.0
+        self._late_code, self._late_seconds = LateCode(self._fields_carried, self._failed), 0.0
         self._idle_since, self._idle_events = time.monotonic(), 0
         self._is_over = self._is_winding_up = False
 
@@ -122,7 +122,9 @@ class ScanSession(Session):
         call_checked.subscribe(self._checked)
         loaders.steer_loaders(self)
         self._own_batches.install()
-        draw_the_ends(lambda: self._follower.latest is not None)
+        ends = RandomEnds(lambda: self._follower.latest is not None)
+        ends.cover_python()
+        self._follower.indexing.on_randint = functools.partial(ends.draw, 1)
         atexit.register(self._scan_what_is_left)
         settings = self.process.settings
         # The trial of a fix must show a real step to pass, and its job has run here before.

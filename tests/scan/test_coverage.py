@@ -518,6 +518,14 @@ LATE_LOSSES = {
         trainer = Trainer()
         for y in loader: trainer.train_on(y)
         """,
+    "in a function that follows an evaluation": """
+        def later(n):
+            if n == 20: step(held_out)
+        for n, y in enumerate(loader):
+            step(y)
+            if n == 0: epoch(DataLoader(labels(40), 4))
+            later(n)
+        """,
     "in a callback that a library calls": """
         def on_batch_end(number):
             if number % 30 != 29: return

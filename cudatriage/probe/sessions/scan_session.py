@@ -78,14 +78,14 @@ class _Pass:
     is_over: bool = False
     has_ended: bool = False  # and was not just left
     can_be_cut: bool = False
+    has_stepped: bool = False  # the job has used a batch, and come back for another
     code: CodeOfPass = field(default_factory=CodeOfPass)
     waited_at: float | None = None  # when it was last let go on for the sake of late code
 
     @property
     def needs_its_code_followed(self) -> bool:
         """That slows Python down, so it is done only up to the first step, and while waiting."""
-        has_stepped = any(each.is_used for each in self.recordings)
-        return self.can_be_cut and not self.is_over and bool(self.waited_at or not has_stepped)
+        return self.can_be_cut and not self.is_over and bool(self.waited_at or not self.has_stepped)
 
 
 class ScanSession(Session):
@@ -235,6 +235,7 @@ class ScanSession(Session):
         if this is None:
             return loaders.load(batches)
         this.can_be_cut = _can_be_cut(batches, this.scan, caller)
+        this.has_stepped = any(each.is_used for each in this.recordings)
         try:
             return self._next_of(this, batches, caller)
         finally:

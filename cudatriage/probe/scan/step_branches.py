@@ -76,7 +76,14 @@ def _counters(owner: ast.AST) -> set[str]:
         if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
         if isinstance(node.value, ast.Constant) or ast.unparse(node.value).startswith("len(")
     )
-    loops = (node for node in own_nodes(owner) if isinstance(node, ast.For))
+    # A parameter that is named like a count elsewhere in the file is taken to be given that count.
+    parameters = {node.arg for node in own_nodes(owner) if isinstance(node, ast.arg)}
+    loops = (
+        node
+        for node in ast.walk(module)
+        if isinstance(node, ast.For)
+        if _enumerated(node) in parameters or node in own_nodes(owner)
+    )
     appends = (node for node in own_nodes(owner) if getattr(node, "attr", None) == "append")
     lengths = (f"len({ast.unparse(node.value)})" for node in appends)
     names = {*map(word, counted), *map(_enumerated, loops), *lengths}

@@ -79,7 +79,7 @@ class RealStepPolicy(ReplacePolicy):
         trial = recording.trial if recording else None
         if trial and trial.last_batch:
             size, trial = len(trial.last_batch), None
-            self._emit(Caution(f"A step failed on a loader's last batch, of only {size} samples."))
+            self._emit(Caution(f"A step failed on a loader's short last batch, of size {size}."))
         check, source = -1, None
         if recording and trial:
             check, source = _add_trials_failure(recording, violation, lineage)

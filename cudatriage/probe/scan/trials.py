@@ -101,8 +101,9 @@ class Trials:
         checks = (check for each in shown for check in each.checks)
         limits = (c.need.limit for c in checks if c.need.family in _BY_ROW and c.op != "embedding")
         if is_short and draws.own_batches is None and any(n and n % size == 0 for n in limits):
-            keys = list(draws.keys[-(drawn % size) :])
-            self._all.append(Trial(self, keys[-1], None, last_batch=keys))
+            good = (key for key in reversed(draws.keys) if key not in self._settled)
+            if keys := list(itertools.islice(good, drawn % size)):  # so only its size can fail
+                self._all.append(Trial(self, keys[0], None, last_batch=keys))
 
     @property
     def waiting(self) -> list[Trial]:

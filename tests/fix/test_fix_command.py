@@ -408,3 +408,14 @@ def test_no_sigmoid_is_put_on_top_of_another_activation(tmp_path, prediction, ad
     loss = f"F.binary_cross_entropy({prediction}, y.float())"
     report = fix(tmp_path, job("i % 2", setup, "out = model(x)[:, 0]", loss))[1]
     assert report["fix"]["outcome"] == "declined" and advice in report["next_step"]["text"]
+
+
+def test_the_padding_of_a_collate_function_that_needs_pairs_is_traced_to_its_line(tmp_path):
+    source = """
+def collate(rows):
+    first, second, *rest = rows
+    return nn.utils.rnn.pad_sequence([first, second, *rest], True, 4)  # pads
+for y in DataLoader([torch.arange(2 + n % 3) for n in range(80)], 8, collate_fn=collate):
+    F.cross_entropy(torch.zeros(y.numel(), 4), y.flatten())
+"""
+    assert fix(tmp_path, source)[1]["pinpoint"]["origin"]["code"].endswith("# pads")

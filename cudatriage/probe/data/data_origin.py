@@ -14,6 +14,7 @@ from ..explain import batch_layout
 from ..explain.batch_layout import Arrival
 from ..libraries.adapter import Read
 from ..libraries.adapters import ONLY_MOVE_VALUES
+from ..protocol.debug_log import tolerated
 from .contents import Wanted
 from .datasets import unwrap
 from .sample_reads import Trail
@@ -64,12 +65,11 @@ def _in_collate(arrival: Arrival, wanted: Wanted, rejects: Callable[[float], boo
     samples = copy.deepcopy([batch.sample(index) for index in batch.indices or ()])
     if collate is None:
         return DataOrigin()
+    likeness = wanted.likeness(samples)
     # Another field of the samples may hold the value by chance, as tokens do beside padded tags.
-    alone = (batch_layout.alone(batch, each).get(arrival.field.path) for each in samples)
-    is_padding = all(each is not None and not wanted.likeness(each) for each in alone)
-    if not is_padding and wanted.likeness(samples) >= LIKE_ENOUGH:
+    was_absent = not likeness or _is_in_no_sample_alone(arrival, wanted, samples)
+    if likeness >= LIKE_ENOUGH and not was_absent:
         return DataOrigin()
-    was_absent = is_padding or not wanted.likeness(samples)
     log = StatementLog(_packages(collate, *attributes(collate).values()))
     if not _holds(wanted, log.run(functools.partial(collate, samples))):
         return DataOrigin()
@@ -77,6 +77,15 @@ def _in_collate(arrival: Arrival, wanted: Wanted, rejects: Callable[[float], boo
     # A collate function that tokenizes makes every id, yet the text is what holds the token.
     is_its_own = trail.origin is not None or (was_absent and arrival.sample is None)
     return DataOrigin("collate", Trail(trail.origin)) if is_its_own else DataOrigin()
+
+
+def _is_in_no_sample_alone(arrival: Arrival, wanted: Wanted, samples: list[Any]) -> bool:
+    """Whether the field lacks the value whenever one sample is collated by itself."""
+    with tolerated("collate a sample alone"):  # such as a function that needs pairs
+        alone = (batch_layout.alone(arrival.batch, each) for each in samples)
+        fields = (each.get(arrival.field.path) for each in alone)
+        return all(each is not None and not wanted.likeness(each) for each in fields)
+    return False
 
 
 def _packages(*owners: Any) -> set[str]:

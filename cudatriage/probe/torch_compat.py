@@ -234,3 +234,9 @@ def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     elif hasattr(_eval_frame, "skip_code"):
         _eval_frame.skip_code(function.__code__)
     return function
+
+
+def module_parts(module: Any) -> dict[str, Any]:
+    """A module's children, weights and buffers by name. One that is being built may have none."""
+    own = vars(module)
+    return {**own.get("_parameters", {}), **own.get("_buffers", {}), **own.get("_modules", {})}

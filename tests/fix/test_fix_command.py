@@ -381,6 +381,9 @@ ONLY_HIDDEN = {
         HEAD,
         loss="F.cross_entropy(model(x)[..., None, None].expand(-1, -1, 1, 3), y)",
     ),
+    "If a row marks several classes": job(
+        "(torch.arange(4) <= i % 4).long()", HEAD, loss="F.cross_entropy(model(x), y.sum(1))"
+    ),
     "Look for int8": job("torch.tensor(i * 2).to(torch.int8).long()", "model = nn.Linear(3, 160)"),
     "Subtract 2015 from the labels": job("2015 + i % 4", HEAD).replace(
         "data = Rows()", "data = list(map(Rows().__getitem__, range(80)))"

@@ -286,6 +286,18 @@ LEFT_OUT = {
         if accuracy > 0.9:
             epoch(DataLoader(labels(40, at30=7), 4))
         """,
+    "the data that train.py:31 uses, which only later steps reach": """
+        import _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS = 0
+        class Trainer:
+            is_ready = False
+            def look(self, level):
+                if level > 99: self.is_ready = True
+        trainer = Trainer()
+        for y in DataLoader(labels(400), 4):
+            step(y); trainer.look(float(net(torch.ones(2)).detach().sum()))
+            if trainer.is_ready: F.one_hot(y.cuda(), 2)
+        """,
     "held_out, which the job built but did not get to use": """
         held_out = DataLoader(labels(40, at30=7), 4)
         for n, y in enumerate(DataLoader(labels(400), 4)):

@@ -212,18 +212,22 @@ def _missing_from_a_mapping(found: Mismatch) -> Cause | None:
     return _for_a_person("label-range", summary, fix, "whether that name is a class", [ignoring])
 
 
-def _masks_added_up(found: Mismatch) -> Cause | None:
-    """Where two classes overlap, their sum is a number that nobody meant."""
+def _labels_added_up(found: Mismatch) -> Cause | None:
+    """Where two classes overlap, or a row marks several, their sum is a number nobody meant."""
     terms, origin = found.terms, found.pin.origin
-    is_mask = terms.is_label and (terms.dimensions or 0) >= 3
-    if origin is None or not is_mask or origin.op not in ("add", "sum") or terms.is_shifted_label:
+    if origin is None or not terms.is_label or terms.is_shifted_label:
+        return None
+    is_mask = (terms.dimensions or 0) >= 3
+    if origin.op not in (("add", "sum") if is_mask else ("sum", "count_nonzero")):
         return None
     raising = changes.raise_limit(found)
     summary = f"The {origin.op} at {terms.origin_at} makes the label {found.value} out of others."
-    fix = (
-        "If masks overlap there, give each pixel one class, as with maximum. If "
-        f"{found.value} is a class of its own: {_lowered(raising.text)}."
+    otherwise = (
+        "If masks overlap there, give each pixel one class, as with maximum."
+        if is_mask
+        else "If a row marks several classes, give the rows to BCEWithLogitsLoss as floats."
     )
+    fix = f"{otherwise} If {found.value} is a class of its own: {_lowered(raising.text)}."
     question = f"whether {found.value} is a class"
     return _for_a_person("label-range", summary, fix, question, [raising])
 
@@ -563,7 +567,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _fractions_cast,
     _bad_input,
     _missing_from_a_mapping,
-    _masks_added_up,
+    _labels_added_up,
     _wrapped_around,
     _added_token,
     _differing_files,

@@ -67,6 +67,12 @@ def called_name(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 
+def word(node: ast.AST) -> str:
+    """A variable's name, the last name in `self.step`, or a text. Other nodes have none."""
+    text = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", "")
+    return text if isinstance(text, str) else ""
+
+
 def op_name(node: ast.expr) -> str:
     """As torch would name it."""
     node = core(node)

@@ -24,7 +24,8 @@ def outlier_in(suspects: Sequence[Batch], others: Sequence[Batch], step: int) ->
     """The furthest such value in the batches of that step. `others` are from the same loader."""
     sizes = collections.defaultdict[Path, list[float]](list)
     for field, values in (pair for batch in others for pair in batch.kept()):
-        if values.is_cpu and values.is_floating_point() and values.numel():
+        is_plain_float = values.is_floating_point() and values.element_size() > 1  # not float8
+        if values.is_cpu and is_plain_float and values.numel():
             sizes[field_kind(field.path)].append(float(values.abs().max()))
     found = []
     for batch in suspects:

@@ -29,6 +29,7 @@ from torch import Tensor
 
 from ..context.job_objects import FrameCopy
 from ..context.stack import LiveFrames, copy_of_locals, is_user, is_user_file
+from ..data.syntax import word
 from ..explain.limit.scopes import (
     CodeMoment,
     ancestors,
@@ -40,7 +41,7 @@ from ..explain.limit.scopes import (
 from ..tensors import Path
 from ..thread_state import in_loader, state, unobserved
 from . import step_branches
-from .step_branches import Branch, expressions, word
+from .step_branches import Branch, expressions
 
 
 class Unreached(NamedTuple):
@@ -112,7 +113,7 @@ class LateCode:
         # Not by `copy_of_locals`: after a trace function, Python writes that emptied dict back.
         scope = _scope(frame, dict(frame.f_locals))
         is_named = getattr(scope.owner, "name", None) == frame.f_code.co_name
-        places = set(self._unreached_in(scope, scope.owner) if is_named else ())
+        places = set(self._unreached_in(scope, scope.owner, 0) if is_named else ())
         for each in self._open:
             each.functions.add(frame.f_code)
             each.places |= places
@@ -123,16 +124,19 @@ class LateCode:
             scope, line = _scope(frame, copy_of_locals(frame)), frame.f_lineno
             loops = [node for node in own_nodes(scope.owner) if _is_loop_at(node, line)]
             asking = next((each for each in loops if _asks_at(each, line)), None)
-            for each in self._unreached_in(scope, asking):
-                if each.line >= (loops[0].lineno if loops else line):
+            since = loops[0].lineno if loops else line
+            for each in self._unreached_in(scope, asking, since):
+                if each.line >= since:
                     yield each._replace(is_in_the_loop=asking in ancestors(each.branch[0]))
             for node, tensor in step_branches.growing_sizes(asking) if asking else ():
                 if tensor is None or self._fields_in(scope.peek(tensor)):
                     yield Unreached(scope.file, node.lineno, ())
 
-    def _unreached_in(self, scope: CodeMoment, repeated: ast.AST | None) -> Iterator[Unreached]:
+    def _unreached_in(
+        self, scope: CodeMoment, repeated: ast.AST | None, since: int
+    ) -> Iterator[Unreached]:
         """In the code that is `repeated` at each step, any loader that is not yet built counts."""
-        for branch in step_branches.late_branches(scope.owner):
+        for branch in step_branches.late_branches(scope, since):
             for node in expressions(branch, scope):
                 place = Unreached(scope.file, node.lineno, branch)
                 if isinstance(node, ast.Call) and step_branches.may_meet_a_check(node, scope):

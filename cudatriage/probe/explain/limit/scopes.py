@@ -176,8 +176,8 @@ def part_of(value: Any, key: Any) -> Any:
         return revived(value[key]) if -len(value) <= key < len(value) else UNKNOWN
     if issubclass(type(value), Tensor) and key == "shape":
         return list(value.shape)
-    if issubclass(type(value), Module) and key in attributes(value).get("_modules", ()):
-        return torch_compat.module_children(value)[key]
+    if issubclass(type(value), Module) and key in (parts := torch_compat.module_parts(value)):
+        return parts[key]
     return inspect.getattr_static(value, key, UNKNOWN) if type(key) is str else UNKNOWN
 
 
@@ -202,8 +202,9 @@ def running_scope(stack: StackCopy) -> CodeMoment | None:
     """The innermost frame of a copied stack, with the others as its callers."""
     scope = None
     for frame in reversed(stack):
-        file, names, at = frame.code.co_filename, frame.names, running_node(frame)
+        file, names = frame.code.co_filename, frame.names
         linked_tree(file)
+        at = running_node(frame)
         owners = (n for n in ancestors(at) if isinstance(n, (*FUNCTIONS, ast.ClassDef, ast.Module)))
         owner = next(owners, None)
         if frame.code.co_name in _COMPREHENSIONS and scope is not None:  # it is part of a caller
@@ -220,11 +221,19 @@ def running_node(frame: FrameCopy) -> Any:
     nodes = nodes_around(frame.code.co_filename, frame.line)
     if sys.version_info >= (3, 11):
         positions = frame.code.co_positions()
-        _, line, _, column = next(itertools.islice(positions, frame.instruction // 2, None))
+        first, line, start, column = next(itertools.islice(positions, frame.instruction // 2, None))
+        if first is not None and start is not None:  # a line may hold several statements
+            nodes = [n for n in nodes if not _is_statement_after(n, first, start)]
         for node in filter(_can_run_code, reversed(nodes)):
             if (node.end_lineno, node.end_col_offset) == (line, column):
                 return node
     return next((node for node in reversed(nodes) if isinstance(node, ast.stmt)), None)
+
+
+def _is_statement_after(node: Any, line: int, column: int) -> bool:
+    """Whether the node is, or is in, a statement that begins later on this line."""
+    statement = next((n for n in (node, *ancestors(node)) if isinstance(n, ast.stmt)), None)
+    return statement is not None and statement.lineno == line and statement.col_offset > column
 
 
 def _can_run_code(node: ast.AST) -> bool:
@@ -311,3 +320,19 @@ def callee_of(call: ast.Call, scope: CodeMoment) -> Any:
     kind = scope.globals.get(getattr(home, "name", ""))
     methods = (vars(base).get(called_name(call)) for base in getattr(kind, "__mro__", ())[1:])
     return next(filter(None, methods), UNKNOWN)
+
+
+def entered_by(call: ast.Call, scope: CodeMoment) -> CodeMoment | None:
+    """The function of the user's that a call runs, with the arguments whose values are known."""
+    callee, given = callee_of(call, scope), list(map(scope.peek, call.args))
+    owner = scope.peek(call.func.value) if isinstance(call.func, ast.Attribute) else UNKNOWN
+    if isinstance(callee, Module):
+        owner, callee = callee, type(callee).forward
+    inner = scope_of(callee, scope) if isinstance(callee, FunctionType) else None
+    if inner is None:
+        return None
+    is_method = isinstance(parent_of(inner.owner), ast.ClassDef)
+    parameters = (each.arg for each in inner.owner.args.args)
+    names = dict(zip(parameters, [owner, *given] if is_method else given))
+    names.update((each.arg, scope.peek(each.value)) for each in call.keywords if each.arg)
+    return dataclasses.replace(inner, names=names)

@@ -95,13 +95,21 @@ class _Loader:
         with contextlib.ExitStack() as afterwards:
             if self._spec.name in _watcher.hurried and gc.isenabled():
                 gc.disable()
-                afterwards.callback(gc.enable)
+                afterwards.callback(_collect_garbage_again)
             self._real.exec_module(module)
             for action in _watcher.actions.pop(self._spec.name, ()):
                 action(module)
 
 
 _watcher = _Watcher()
+
+
+def _collect_garbage_again() -> None:
+    """Count all that was imported as old, or the next collections would each look through it."""
+    if not gc.get_freeze_count():  # the job has frozen nothing of its own
+        gc.freeze()
+        gc.unfreeze()
+    gc.enable()
 
 
 def after_import(name: str, action: ModuleAction) -> None:

@@ -1,6 +1,7 @@
 """Taking the user's data, secrets and user names out of a report that will be shared."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 
@@ -55,7 +56,7 @@ def redact(report: Report) -> tuple[Report, str]:
         # As one text, because a private key spans lines.
         excerpt=("\n".join(report.excerpt),) if report.excerpt else (),
     )
-    report = redactor.remove_repeats(map_text(report, redactor.text))
+    report = redactor.remove_repeats(map_text(report, functools.cache(redactor.text)))
     excerpt = tuple(line for text in report.excerpt for line in text.split("\n"))
     return dataclasses.replace(report, excerpt=excerpt), redactor.account(pieces_of_data)
 

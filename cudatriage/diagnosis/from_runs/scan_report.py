@@ -158,7 +158,7 @@ def _as_one(increments: Sequence[ScanIncrement]) -> ScanIncrement:
     cleared = set(last.cleared)
     sources = {int(at): source for each in increments for at, source in each.sources.items()}
     listed = [
-        dataclasses.replace(row, source=sources.get(at, row.source))
+        dataclasses.replace(row, source=sources[at]) if at in sources else row
         for at, row in rows
         if at not in cleared and row.check not in last.refuted
     ]

@@ -32,6 +32,24 @@ def scanned(folder, source, *options):
 
 
 FOUND = {
+    "a loss that only some steps take, which the first trial misses": (
+        """
+        rows = TensorDataset(labels(400), labels(400, at350=7))
+        for n, (y, other) in enumerate(DataLoader(rows, 4)):
+            step(y)
+            if n % 2 == 0 or n == 1: F.one_hot(other.cuda(), 3)
+        """,
+        [[350]],
+    ),
+    "a loss that first comes late, and then only now and then": (
+        """
+        rows, waiting = TensorDataset(labels(400), labels(400, at390=7)), iter(range(999))
+        for y, other in DataLoader(rows, 4):
+            step(y)
+            if next(waiting) in range(20, 90, 6): F.one_hot(other.cuda(), 3)
+        """,
+        [[390]],
+    ),
     "two samplers on one dataset": (
         """
         rows = labels(400, at350=7)
@@ -297,6 +315,19 @@ LEFT_OUT = {
         for y in DataLoader(labels(400), 4):
             step(y); trainer.look(float(net(torch.ones(2)).detach().sum()))
             if trainer.is_ready: F.one_hot(y.cuda(), 2)
+        """,
+    "the data that train.py:25 uses, which only later steps reach. ": """
+        import random, _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS = 0
+        for y in DataLoader(labels(400), 4):
+            if random.random() < 1e-9: y = torch.full_like(y, 3)
+            step(y)
+        """,
+    "samples of loader that fail a check which only some steps make (1)": """
+        loader = DataLoader(TensorDataset(labels(400), labels(400, at350=7)), 4)
+        for n, (y, other) in enumerate(loader):
+            step(y)
+            if n in (0, 2, 87): F.one_hot(other.cuda(), 3)
         """,
     "held_out, which the job built but did not get to use": """
         held_out = DataLoader(labels(40, at30=7), 4)

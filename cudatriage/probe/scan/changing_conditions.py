@@ -47,6 +47,7 @@ _ASKS_FOR_THE_FORM = re.compile(
     r"|is_(?:cuda|tensor|sparse|floating_point|contiguous)|requires_grad"
 )
 _TRAINED = ("Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "GradScaler")
+_NAMES = (ast.Name, ast.Attribute)
 _LONGEST_SETTING = 10  # characters; a float such as 0.6931471824645996 was computed
 
 Write = tuple[CodeMoment, ast.AST, Any]  # where, by which statement, and from which expression
@@ -75,7 +76,7 @@ class _Search:
         reads_values &= not _asks_for_the_form(node)
         if isinstance(node, ast.Call) and reads_values:
             return self._finds_in_call(node, scope)
-        is_variable = isinstance(node, (ast.Name, ast.Attribute))
+        is_variable = isinstance(node, _NAMES)
         if is_variable and self._finds_in_variable(node, scope, reads_values):
             return True
         if isinstance(node, ast.Attribute) and reads_values:
@@ -90,7 +91,8 @@ class _Search:
     def _finds_in_call(self, call: ast.Call, scope: CodeMoment) -> bool:
         # With no live variables at hand, that is the sign of a tensor.
         is_read_out = called_name(call) == "item" and scope.owner is not self._owner
-        if is_read_out or isinstance(callee_of(call, scope), nn.Module):
+        is_next = called_name(call) == "next" and isinstance(next(iter(call.args), None), _NAMES)
+        if is_read_out or is_next or isinstance(callee_of(call, scope), nn.Module):
             return True
         given = [*call.args, *(each.value for each in call.keywords)]
         if inner := entered_by(call, scope):

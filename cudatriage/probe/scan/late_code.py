@@ -3,6 +3,8 @@
 A scan cuts this loop after three steps, and so would never see any of these:
 
     for step, (x, y, extra) in enumerate(loader):
+        if random() < 0.1:
+            y = no_class(y)            # other values for a check that is known
         train(x, y)
         if step > 50:
             train(x, extra)            # a field that has reached no check so far
@@ -38,6 +40,7 @@ from ..explain.limit.scopes import (
     running_node,
     running_scope,
 )
+from ..history.field_ranges import is_integer
 from ..tensors import Path
 from ..thread_state import in_loader, state, unobserved
 from . import step_branches
@@ -137,6 +140,9 @@ class LateCode:
     ) -> Iterator[Unreached]:
         """In the code that is `repeated` at each step, any loader that is not yet built counts."""
         for branch in step_branches.late_branches(scope, since):
+            for node in step_branches.written_variables(branch):
+                if self._fields_in(value := scope.peek(node)) and is_integer(value):
+                    yield Unreached(scope.file, node.lineno, branch)
             for node in expressions(branch, scope):
                 place = Unreached(scope.file, node.lineno, branch)
                 if isinstance(node, ast.Call) and step_branches.may_meet_a_check(node, scope):

@@ -42,6 +42,14 @@ class Learned:
             if real[check.key].signature == check.signature
         )
 
+    def missed_by(self, recording: Recording) -> set[Any]:
+        """The places of the checks that a step did not get to, although its batch was good."""
+        missed = {check.key[:-1] for check in self.checks} - recording.reached
+        if not missed or recording.failed:
+            return set()
+        is_bad = any(need and need.bad.any() for need in self.recipe.run(recording.copies))
+        return set() if is_bad else missed
+
 
 def learn(recordings: list[Recording]) -> Learned:
     handles_nan = any(recording.handles_nan for recording in recordings)

@@ -43,7 +43,7 @@ RECORDINGS = 3
 MOST_PASSES = 6
 MOST_EXAMPLES = 8
 MOST_WAITING_BYTES = 1 << 28  # of copies of the batches that the job has yet to use
-REPORT_SECONDS = 1.0
+REPORT_SECONDS, RARE_STEP_SECONDS = 1.0, 5.0
 
 
 class LoaderScan:
@@ -84,6 +84,10 @@ class LoaderScan:
         self.hold(loader)
         self._given: collections.deque[Recording] = collections.deque(maxlen=MOST_IN_USE)
         self._unexplained: list[Recording] = []  # used ones, from which a pass is yet to follow
+        self._usual: list[Recording] = []  # some that came after those, and showed nothing new
+        self._first_shown: list[Recording] = []
+        self._new_since = 0.0
+        self._now_and_then: set[Any] = set()  # the places of checks that some good batches miss
         self._tried: list[Recording] = []  # each trial, and each batch after one
         self._trials: list[Trials] = []
         self._numbers: dict[Any, int] = {}  # of each check in `status.checks`
@@ -145,10 +149,19 @@ class LoaderScan:
         """Compare each batch that the job has used since the last call with what is known."""
         for recording in [each for each in self._given if each.is_used]:
             self._given.remove(recording)
-            if recording.is_kept and (self._unexplained or not self._explains(recording)):
+            if recording.is_kept and not self._explains(recording):
+                self._new_since = self._new_since if self._unexplained else time.monotonic()
                 self._unexplained.append(recording)
+            elif recording.is_kept and 0 < len(self._unexplained) < RECORDINGS - len(self._usual):
+                self._usual.append(recording)
             else:
                 recording.forget()
+
+    @property
+    def has_seen_enough(self) -> bool:
+        """Whether a pass is due. What only some steps do is waited for, so as to see it again."""
+        is_overdue = bool(self._usual) and time.monotonic() > self._new_since + RARE_STEP_SECONDS
+        return len(self._unexplained) >= RECORDINGS or is_overdue
 
     def _explains(self, recording: Recording) -> bool:
         known = set[Any]().union(*(each.signatures for each in self.learned))
@@ -156,6 +169,8 @@ class LoaderScan:
         if not self.learned or not known.issuperset(signatures):
             return False
         fitting = [each for each in self.learned if each.signatures & signatures] or self.learned
+        for each in fitting:
+            self._now_and_then |= each.missed_by(recording)
         return any(each.explains(recording) for each in fitting)
 
     def next_trial(self) -> Trial | None:
@@ -166,10 +181,15 @@ class LoaderScan:
         self, most_batches: int | None, job: JobObjects, like: LoaderScan | None = None
     ) -> None:
         """Make a pass over all the data. `like` lends its recipe to a loader not yet used."""
-        self.shown, self._unexplained = like.shown if like else self._unexplained, []
+        # One step alone cannot tell a constant from a value that came through Python.
+        own = self._unexplained + (self._usual if len(self._unexplained) == 1 else [])
+        self.shown, self._unexplained, self._usual = like.shown if like else own, [], []
         learned, loader = learn(self.shown), self.loader
         self.learned.append(learned)
         self.coverage.add(learned, self.shown)
+        for recording in {*self.shown, *self._first_shown}:
+            self._now_and_then |= learned.missed_by(recording)
+        self._first_shown = self._first_shown or self.shown[:1]
         if self.is_made_up:
             self.leave_out(f"{{}}, whose data may come from the model's output {USE_REAL}")
             return self.report()
@@ -203,7 +223,7 @@ class LoaderScan:
                     "would fail the first loader's checks"
                 )
             if like is None:
-                self._trials.append(Trials(done, rows, self.shown))
+                self._trials.append(Trials(done, rows, self.shown, self._now_and_then))
                 if self.draws is not None and self._own is None:
                     self._trials[-1].add_last_batch(loader, self.shown)
                 if self.draws is not None:
@@ -363,18 +383,23 @@ class LoaderScan:
 
         status = self.status
         cleared = {n for each in self._trials for n in each.cleared(reached_later)}
+        unsure = cleared & {n for each in self._trials for n in each.undecided()}
+        if unsure:
+            self.leave_out(
+                f"samples of {{}} that fail a check which only some steps make ({len(unsure):,})"
+            )
         if (own := self._own) is not None:
             samples = ((n, each) for n, each in enumerate(self._samples) if each is not None)
             cleared.update(n for n, each in samples if own.is_harmless(each, has_finished))
         status.cleared = sorted(cleared)
-        if status.cleared:
+        if cleared - unsure:
             status.limits.append(
-                f"The replay refuses {len(status.cleared):,} more, which are not listed: the job's "
-                "own steps skipped or passed them, or each of their kind that was tried."
+                f"The replay refuses {len(cleared - unsure):,} more, which are not listed: the "
+                "job's own steps skipped or passed them, or each of their kind that was tried."
             )
         waiting = [trial for each in self._trials for trial in each.waiting]
         if any(trial.unusual for trial in waiting):
             status.limits.append("Its unusual samples could not be tried on a real step.")
-        if any(trial.kind for trial in waiting):
+        if any(trial.kind and not trial.is_repeat for trial in waiting):
             status.limits.append("What the replay found was not all confirmed on a real step.")
         self.report()

@@ -46,12 +46,29 @@ def late_branches(scope: CodeMoment, since: int) -> list[Branch]:
             branches.append(node.values[1:])
         elif isinstance(node, ast.IfExp) and changes(node.test):
             branches += [[node.body], [node.orelse]]
+        elif _ends_an_iterator(node) or (isinstance(node, ast.While) and changes(node.test)):
+            branches.append(node.body)
+        elif hasattr(node, "cases") and changes(node.subject):  # a `match`, from Python 3.10 on
+            branches += (each.body for each in node.cases)
         elif isinstance(node, ast.If) and changes(node.test):
             branches += [node.body, node.orelse]
             block = getattr(parent_of(node), "body", ())
             if isinstance(node.body[-1], (ast.Continue, ast.Return)) and node in block:
                 branches.append(block[block.index(node) + 1 :])
     return [tuple(each) for each in branches if each and not isinstance(each[-1], ast.Raise)]
+
+
+def _ends_an_iterator(node: ast.AST) -> bool:
+    return isinstance(node, ast.ExceptHandler) and word(node.type or node) == "StopIteration"
+
+
+def written_variables(branch: Branch) -> Iterator[ast.expr]:
+    """What a branch assigns to or changes in place, as `y` in `y[mask] = 0` and in `y.add_(1)`."""
+    for node in expressions(branch):
+        if isinstance(node, ast.Call) and called_name(node).endswith("_"):
+            yield getattr(node.func, "value", node)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield from (node, node.value) if isinstance(node, ast.Subscript) else (node,)
 
 
 def growing_sizes(loop: ast.For) -> Iterator[tuple[ast.expr, ast.expr | None]]:

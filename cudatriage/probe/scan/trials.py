@@ -12,6 +12,7 @@ indexes something as long as a batch: `x[torch.randperm(32)]` fails only there.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from .data_pass import MOST_DRAWS, DataPass, Unusual
 from .recordings import MetCheck, Recording, words_in
 
 MOST_TRIALS = 12  # of unusual samples, and of kinds of bad ones
+# Of a trial that missed its check: the second where other steps have been seen to miss it too.
+REPEATS, MOST_REPEATS = 2, 9
 _BY_ROW = ("tensor-index", "index-select", "gather-scatter")
 
 
@@ -38,18 +41,27 @@ class Trial:
     kind: Kind | None = None  # for a sample that the pass found bad
     is_long: bool = False  # it may end the job with an error of shapes, whatever we replace
     last_batch: list[Any] | None = None  # its samples, for the trial of that batch
+    is_repeat: bool = False
     recording: Any = None  # once it has been given
 
 
 class Trials:
     """Those that follow from one pass."""
 
-    def __init__(self, done: DataPass, rows: dict[int, BadSample], shown: list[Recording]) -> None:
+    def __init__(
+        self,
+        done: DataPass,
+        rows: dict[int, BadSample],
+        shown: list[Recording],
+        now_and_then: set[Any],
+    ) -> None:
         """`rows` are the pass's bad samples, by their number among all of the loader's rows.
 
         A kind that one of the `shown` steps has already brought to its op needs no trial.
+        `now_and_then` has the places of the checks that only some steps make, and goes on growing.
         """
         self.needs_this_process = done.needs_this_process
+        self._now_and_then = now_and_then
         self._pass: Any = done  # until all have been given
         self._settled = {row.sample for row in rows.values()}
         self._kinds: dict[Kind, dict[int, BadSample]] = collections.defaultdict(dict)
@@ -66,8 +78,19 @@ class Trials:
             if kind not in confirmed
             for index in self._spread(alike.values())
         ]
+        firsts = {each.kind: each for each in reversed(self._all) if not each.is_long}
+        for first in firsts.values():
+            count = MOST_REPEATS if self._place_of(first) in now_and_then else REPEATS
+            self._all += (dataclasses.replace(first, is_repeat=True) for _ in range(count))
         # Those that may well pass go first, since a failure can end the job.
         self._all.sort(key=lambda each: not (each.kind and checks[each.kind[0]].is_soft))
+
+    def _place_of(self, trial: Trial) -> Any:
+        return trial.kind and self._places[trial.kind[0]]
+
+    def _reached_kinds(self) -> set[Kind | None]:
+        given = (each for each in self._all if each.recording)
+        return {each.kind for each in given if self._place_of(each) in each.recording.reached}
 
     def _spread(self, rows: Iterable[BadSample]) -> list[int]:
         """Some of each value, with the two furthest apart first."""
@@ -108,10 +131,12 @@ class Trials:
     @property
     def waiting(self) -> list[Trial]:
         failed = {each.kind for each in self._all if each.recording and each.recording.failed}
+        reached = self._reached_kinds()
         return [
             each
             for each in self._all
             if each.recording is None and (each.kind is None or each.kind not in failed)
+            if not (each.is_repeat and each.kind in reached)
         ]
 
     def take(self, is_later_pass: bool) -> Trial | None:
@@ -154,14 +179,25 @@ class Trials:
         for kind, rows in self._kinds.items():
             place = self._places[kind[0]]
             given = [each for each in self._all if each.kind == kind and each.recording]
+            failed = [each for each in given if each.recording.failed]
+            if failed and (place in self._now_and_then or failed[0].is_repeat):
+                continue  # the earlier ones missed the check by chance
             passed = {
                 each.index
                 for each in given
                 if not each.recording.failed
                 if each.recording.is_done_with or reached_later(each.recording, place)
             }
-            is_whole_kind = passed and len(passed) == sum(each.kind == kind for each in self._all)
+            is_whole_kind = passed and passed == {
+                each.index for each in self._all if each.kind == kind
+            }
             yield from (n for n, row in rows.items() if is_whole_kind or row.sample in passed)
+
+    def undecided(self) -> Iterator[int]:
+        """The numbers of the rows whose trials may have missed their check by chance."""
+        for kind, rows in self._kinds.items():
+            if self._places[kind[0]] in self._now_and_then and kind not in self._reached_kinds():
+                yield from rows
 
     def holders(self, unusual: Unusual) -> Iterator[int]:
         """From within the fetcher: the samples that have this value, and are not yet settled."""

@@ -360,7 +360,7 @@ class ScanSession(Session):
             if was_a_look and len(self._recent) <= MOST_LOOKS:
                 continue
             has_error = scan.has_failing_batch and not scan.learned
-            if scan.new_steps >= RECORDINGS or (this.is_over and (scan.new_steps or has_error)):
+            if scan.has_seen_enough or (this.is_over and (scan.new_steps or has_error)):
                 self._scan(scan)
             if this.is_over:
                 scan.let_go()

@@ -329,6 +329,22 @@ LEFT_OUT = {
             step(y)
             if n in (0, 2, 87): F.one_hot(other.cuda(), 3)
         """,
+    "the data that train.py:26 uses, which only later steps reach. N": """
+        import _cudatriage_probe.sessions.scan_session as session
+        session.LATE_CODE_SECONDS, done = 0, 0
+        def one(table):
+            global done; done += 1
+            step(table[:, done // 50])
+        for table in DataLoader(torch.zeros(400, 3).long(), 4): one(table)
+        """,
+    "the check of batch of loader by embedding, which cannot be replayed": """
+        table, loader = nn.Embedding(9, 2), DataLoader(torch.arange(2400).view(-1, 6) % 7, 4)
+        for n, words in enumerate(loader):
+            word, is_forced = words[:, 0], n == 1
+            for at in range(1, 6):
+                scores = table(word)
+                word = [scores.argmax(1), words[:, at]][is_forced]
+        """,
     "held_out, which the job built but did not get to use": """
         held_out = DataLoader(labels(40, at30=7), 4)
         for n, y in enumerate(DataLoader(labels(400), 4)):

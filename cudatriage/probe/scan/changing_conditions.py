@@ -47,6 +47,7 @@ _ASKS_FOR_THE_FORM = re.compile(
     r"|is_(?:cuda|tensor|sparse|floating_point|contiguous)|requires_grad"
 )
 _TRAINED = ("Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "GradScaler")
+_DRAWS = {"choice", "randint", "randrange"}
 _NAMES = (ast.Name, ast.Attribute)
 _LONGEST_SETTING = 10  # characters; a float such as 0.6931471824645996 was computed
 
@@ -247,9 +248,16 @@ def _counters(owner: ast.AST) -> set[str]:
     return _computed_from(owner, {name for name in names if name and "epoch" not in name})
 
 
-def following_the_count(loop: ast.For) -> set[str]:
-    """The variable that a loop enumerates with, and those that are plain arithmetic on it."""
-    return _computed_from(loop, {_enumerated(loop)})
+def following_the_step(repeated: ast.AST) -> set[str]:
+    """The variables, of a loop or a function that each step runs, that count steps or are drawn.
+
+    What counts the turns of a loop inside it is not among them.
+    """
+    owner = repeated if isinstance(repeated, FUNCTIONS) else _owner_of(repeated)
+    nodes = own_nodes(repeated)
+    inner = {_enumerated(node) for node in nodes if isinstance(node, ast.For)}
+    inner |= {word(each) for node in nodes if isinstance(node, ast.Assign) for each in node.targets}
+    return _computed_from(repeated, (_counters(owner) - inner) | _DRAWS)
 
 
 def _enumerated(loop: ast.For) -> str:

@@ -49,11 +49,12 @@ class Coverage:
     def add(self, learned: Learned, recordings: list[Recording]) -> None:
         for recording in recordings:
             self._fields.update((field_kind(p), is_integer(t)) for p, t in recording.copies.items())
+        partly_read = _partly_read(learned, recordings)
         for check in learned.checks:
             read = set(map(field_kind, check.reads))
             self._read |= read
             is_range = check.need.low is not None and check.need.total is None
-            for path in read if is_range else ():
+            for path in read - partly_read if is_range else ():
                 self._ranges.setdefault(path, set()).add(_Range.of(check.need))
         for check in learned.left_out:
             for path in check.carried:
@@ -94,6 +95,16 @@ class Coverage:
                 yield f"the values of {{}} that reach {op} through NumPy or Python"
         for path in self.copied - self._ranges.keys():
             yield f"most of {_braced(path)} of {{}}, which the job copies into another dataset"
+
+
+def _partly_read(learned: Learned, recordings: list[Recording]) -> set[Path]:
+    """The tables of which the replay checks only a few columns, and so vouches for no other use."""
+    checked = collections.Counter[Path]()
+    for check in learned.checks:
+        checked.update(dict.fromkeys(check.reads, check.need.tensor.numel()))
+    own = (each for each in recordings if not set(learned.checks).isdisjoint(each.checks))
+    tables = (item for each in own for item in each.copies.items() if item[1].dim() == 2)
+    return {field_kind(path) for path, table in tables if 2 * checked[path] <= table.numel()}
 
 
 def _counts_up(indices: list[Tensor]) -> bool:

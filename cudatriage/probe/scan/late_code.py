@@ -130,10 +130,8 @@ class LateCode:
             since = loops[0].lineno if loops else line
             for each in self._unreached_in(scope, asking, since):
                 if each.line >= since:
-                    yield each._replace(is_in_the_loop=asking in ancestors(each.branch[0]))
-            for node, tensor in step_branches.growing_sizes(asking) if asking else ():
-                if tensor is None or self._fields_in(scope.peek(tensor)):
-                    yield Unreached(scope.file, node.lineno, ())
+                    is_inside = not each.branch or asking in ancestors(each.branch[0])
+                    yield each._replace(is_in_the_loop=is_inside)
 
     def _unreached_in(
         self, scope: CodeMoment, repeated: ast.AST | None, since: int
@@ -153,6 +151,10 @@ class LateCode:
                     yield place._replace(fields=frozenset(fields))
                 elif word(node):
                     yield place._replace(fields=frozenset([word(node)]))
+        for node, indexed in step_branches.changing_indices(repeated) if repeated else ():
+            tensor: Any = indexed and scope.peek(indexed)
+            if indexed is None or (self._fields_in(tensor) and is_integer(tensor)):
+                yield Unreached(scope.file, node.lineno, ())
         for node in own_nodes(repeated) if repeated else ():
             yield from _builders(node, scope) if isinstance(node, ast.Call) else ()
 

@@ -65,11 +65,13 @@ def learn(recordings: list[Recording]) -> Learned:
         if len(candidates[-1][0]) == max(map(len, offered)):  # none can do better
             break
     checks, level = max(candidates, key=lambda each: len(each[0]), default=([], LITERAL))
-    covered = {check.key[:-1] for check in checks}
+    covered = {key for check in checks for key in (check.key, check.key[:-1])}
     left_out = {
         check.key[:-1]: check
         for check in met
-        if check.key[:-1] not in covered and not check.is_soft and check.fields
+        if check.fields and not check.is_soft
+        # A loop may give the same op another part of a field at each step, by chance.
+        if (check.key if check.carried and check.need.limit else check.key[:-1]) not in covered
     }
     # Every layer of a model may check the same tensor against the same limit.
     distinct = {

@@ -24,7 +24,7 @@ from torch import nn
 from ..context.job_objects import UNKNOWN, is_a
 from ..data.syntax import called_name, word
 from ..explain.limit.scopes import CodeMoment, callee_of, entered_by, own_nodes, parent_of
-from .changing_conditions import following_the_count, may_change, mentions
+from .changing_conditions import following_the_step, may_change, mentions
 
 Branch = tuple[ast.AST, ...]
 DEEPEST_CALL = 4
@@ -71,17 +71,20 @@ def written_variables(branch: Branch) -> Iterator[ast.expr]:
             yield from (node, node.value) if isinstance(node, ast.Subscript) else (node,)
 
 
-def growing_sizes(loop: ast.For) -> Iterator[tuple[ast.expr, ast.expr | None]]:
-    """Each `arange(n)` and `x[:, :n]` whose `n` follows the loop's count, with that `x`."""
-    counters = following_the_count(loop)
-    for node in expressions(loop.body):
-        if isinstance(node, ast.Call) and called_name(node) == "arange":
+def changing_indices(repeated: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """Each `arange(n)`, `full(size, n)` and `x[:, :n]` whose `n` follows the step, with that `x`.
+
+    There is no `x` where it does not matter what is indexed.
+    """
+    counters, body = following_the_step(repeated), getattr(repeated, "body", ())
+    for node in expressions(body if isinstance(body, list) else ()):
+        if isinstance(node, ast.Call) and called_name(node) in ("arange", "full", "full_like"):
             if any(mentions(each, counters) for each in node.args):
                 yield node, None
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
-            slices = (each for each in ast.walk(node.slice) if isinstance(each, ast.Slice))
-            if any(each.upper and mentions(each.upper, counters) for each in slices):
-                yield node, node.value
+            picks_columns = isinstance(node.slice, ast.Tuple)
+            if picks_columns and mentions(node.slice, counters):
+                yield node, None if isinstance(node.value, ast.Call) else node.value
 
 
 def expressions(nodes: Iterable[ast.AST], scope: CodeMoment | None = None) -> Iterator[ast.expr]:

@@ -316,12 +316,15 @@ LEFT_OUT = {
             step(y); trainer.look(float(net(torch.ones(2)).detach().sum()))
             if trainer.is_ready: F.one_hot(y.cuda(), 2)
         """,
-    "the data that train.py:25 uses, which only later steps reach. ": """
+    "the data that train.py:26 uses, which only later steps reach. ": """
         import random, _cudatriage_probe.sessions.scan_session as session
         session.LATE_CODE_SECONDS = 0
-        for y in DataLoader(labels(400), 4):
-            if random.random() < 1e-9: y = torch.full_like(y, 3)
-            step(y)
+        def train():
+            for y in DataLoader(labels(400), 4):
+                if random.random() < 1e-9: y = torch.full_like(y, 3)
+                step(y)
+            net.eval()
+        train()
         """,
     "samples of loader that fail a check which only some steps make (1)": """
         loader = DataLoader(TensorDataset(labels(400), labels(400, at350=7)), 4)
@@ -370,6 +373,7 @@ CLEAN = {
             step(y)
             if weighted: net(torch.ones(4, 2)).sum(1).mul(ids).sum().backward()
             if n % 10 == 9: print("at", ids.tolist())
+            if n == 70: y = None
         """,
         [80],
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -11,7 +12,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, List
 
 import torch
@@ -153,6 +154,14 @@ def first_line(node: Any) -> int:
     return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
 
 
+@functools.lru_cache(maxsize=1024)
+def _may_use_its_locals(code: CodeType) -> bool:
+    """Whether it names one of these builtins. A method such as `model.eval` is none of them."""
+    named = {"locals", "exec", "eval"}.intersection(code.co_names)
+    steps = dis.get_instructions(code) if named else ()
+    return any(each.opname == "LOAD_GLOBAL" and each.argval in named for each in steps)
+
+
 def copy_of_locals(frame: FrameType) -> dict[str, Any]:
     """The frame's variables, without keeping any of them alive past a later `del`.
 
@@ -160,7 +169,7 @@ def copy_of_locals(frame: FrameType) -> dict[str, Any]:
     dict that `locals()` gives the job, so the frame of a function that may use it is not read.
     """
     is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
-    if is_function and {"locals", "exec", "eval"} & set(frame.f_code.co_names):
+    if is_function and _may_use_its_locals(frame.f_code):
         return {}
     live = frame.f_locals
     names = dict(live)

@@ -124,7 +124,8 @@ class LateCode:
     def _in_running_loops(self, stack: LiveFrames) -> Iterator[Unreached]:
         """What the loops that are asking for a batch hold, and the code around and after them."""
         for frame in filter(is_user, stack):
-            scope, line = _scope(frame, copy_of_locals(frame)), frame.f_lineno
+            names = copy_of_locals(frame) or dict(frame.f_locals)
+            scope, line = _scope(frame, names), frame.f_lineno
             loops = [node for node in own_nodes(scope.owner) if _is_loop_at(node, line)]
             asking = next((each for each in loops if _asks_at(each, line)), None)
             since = loops[0].lineno if loops else line

@@ -67,8 +67,13 @@ def written_variables(branch: Branch) -> Iterator[ast.expr]:
     for node in expressions(branch):
         if isinstance(node, ast.Call) and called_name(node).endswith("_"):
             yield getattr(node.func, "value", node)
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and not _is_set_to_none(node):
             yield from (node, node.value) if isinstance(node, ast.Subscript) else (node,)
+
+
+def _is_set_to_none(target: ast.expr) -> bool:
+    value = getattr(parent_of(target), "value", None)
+    return isinstance(value, ast.Constant) and value.value is None
 
 
 def changing_indices(repeated: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:

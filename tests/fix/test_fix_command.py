@@ -384,6 +384,9 @@ ONLY_HIDDEN = {
     "If a row marks several classes": job(
         "(torch.arange(4) <= i % 4).long()", HEAD, loss="F.cross_entropy(model(x), y.sum(1))"
     ),
+    "give the table 5 rows at train.py:": job(
+        "i % 4", "model = nn.Embedding(4, 2)", loss="model(torch.full_like(y, 4)).sum()"
+    ),
     "Look for int8": job("torch.tensor(i * 2).to(torch.int8).long()", "model = nn.Linear(3, 160)"),
     "Subtract 2015 from the labels": job("2015 + i % 4", HEAD).replace(
         "data = Rows()", "data = list(map(Rows().__getitem__, range(80)))"

@@ -5,6 +5,7 @@ from those that follow one value to where it was made, to those that weigh all t
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
@@ -19,6 +20,8 @@ from cudatriage.report import Cause, CauseId, ProposedChange
 _BLURRING_OPS = ("upsample", "grid_sampler", "avg_pool")
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
 _GIVE_A_DEFAULT = ("get", "find", "get_indexer")
+_WRITE_A_CONSTANT = ("full", "full_like", "fill", "masked_fill", "index_put", "scalar_tensor")
+_MAKES_A_BLANK = re.compile(r"\b(?:new_)?(?:ones|zeros)(?:_like)?\(")
 _MOST_LISTED = 3
 _RAISE_THE_LIMIT = ("set-limit", "size-by-largest")
 
@@ -178,6 +181,26 @@ def _fractions_cast(found: Mismatch) -> Cause | None:
         else "If they are ids, leave them out of any scaling. If not, this is the wrong field."
     )
     return _for_a_person(_cause_id(found), summary, fix, "what those numbers stand for")
+
+
+def _written_by_the_job(found: Mismatch) -> Cause | None:
+    """The step itself writes the table's size as an id, as for "no class" in guided diffusion."""
+    terms, origin = found.terms, found.pin.origin
+    if origin is None or not terms.is_embedding or terms.origin_library or terms.origin_in:
+        return None
+    is_on_a_blank = origin.op in ("add", "mul") and _MAKES_A_BLANK.search(origin.code or "")
+    is_constant = is_on_a_blank or origin.op in _WRITE_A_CONSTANT
+    if not is_constant or found.bad_values != [found.limit] or terms.is_resizable_for_it:
+        return None
+    built = found.pin.limit_origin[:1]
+    summary = f"The code at {terms.origin_at} writes {found.value} itself, just past the table."
+    fix = (
+        f"If {found.value} stands for no class, a mask or padding, give {terms.table} "
+        f"{found.limit + 1} rows{f' at {short_place(built[0])}' if built else ''}, and go on "
+        f"writing {found.value}. Write {found.limit - 1} only if that row is meant: it may be a "
+        "real id."
+    )
+    return _for_a_person("index-logic", summary, fix, f"what {found.value} stands for")
 
 
 def _bad_input(found: Mismatch) -> Cause | None:
@@ -565,6 +588,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _shifted_by_the_job,
     _interpolated,
     _fractions_cast,
+    _written_by_the_job,
     _bad_input,
     _missing_from_a_mapping,
     _labels_added_up,

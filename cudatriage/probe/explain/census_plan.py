@@ -47,6 +47,7 @@ from .value_path import whole_way
 
 Way = list[tuple[Element, Optional[LoggedOp]]]
 STORED: Path = ()  # the one field of a recipe that starts at a stored tensor
+_FILL_WHOLLY = ("full", "full_like", "fill", "ones_like", "zeros_like")
 _ONLY_PLACE = frozenset("cat stack repeat clone copy pin_memory".split())
 MOST_PARTS = 6
 _LOOPS = (ast.For, ast.While)
@@ -93,6 +94,9 @@ def plan_census(
         plan = _from_log(op, need, operand, way, log, batch) or _from_field(need, arrival)
     if plan is None:
         return None
+    is_filled = any(traits(op.op).name in _FILL_WHOLLY for _, op in way if op)
+    if is_filled and need.tensor.min() == need.tensor.max():
+        return None  # the step has written all of it, so it tells nothing about any sample
     if isinstance(plan.source, Batch):
         plan.sampler, plan.earlier = plan.source.sampler(), list(history.batches.sources)
     if arrival and plan.shifts == () and not plan.argument.limit and _is_copy(need, arrival, way):

@@ -270,6 +270,9 @@ def _resize_embeddings(edit: Edit) -> EditedJob:
     if adding and beside == adding:
         last = max([built, *map(source.statement_of, adding)], key=lambda each: each.lineno)
         rows = f"len({source.text(adding[0].func).rpartition('.')[0]})"
+    resizing = [call for call in source.calls("resize_token_embeddings") if call.args]
+    if len(resizing) == 1 and resizing[0].lineno > last.lineno:  # it would undo a new call
+        return source.replacing(resizing[0].args[0], rows)
     model = source.text(built.targets[0])
     return source.with_line_after(last, f"{model}.resize_token_embeddings({rows})")
 

@@ -69,6 +69,12 @@ CASES = [
         "m = load(p)\r\nt.add_tokens(n)  # two\r\nm.resize_token_embeddings(len(t))\r\ngo()\r\n",
     ),
     (
+        "m = load(p)\nt.add_tokens(n)\nm.resize_token_embeddings(t.vocab_size)",
+        ("resize-embeddings", 11),
+        {"target": "model"},
+        "m = load(p)\nt.add_tokens(n)\nm.resize_token_embeddings(len(t))",
+    ),
+    (
         "\ufeffkinds: 4 # é\r\nrate: 1",
         ("set-limit", 12),
         {"name": "my job.yaml", "setting": {"kind": "key", "value": 4, "span": (7, 8)}},

@@ -176,6 +176,12 @@ MODELS = {
         "max_length=10",
         (", 12)", ", 10)"),
     ),
+    "positions, where the model looks up the segments itself": (
+        f"c = T.RobertaConfig(vocab_size=9, max_position_embeddings=12, {TINY})\n"
+        "T.RobertaModel(c)(torch.full((1, 12), 5))",
+        "max_length=10",
+        (", 12)", ", 10)"),
+    ),
     "an added token": (
         f"model = T.BertModel(T.BertConfig(vocab_size=9, {TINY}))\nmodel(torch.tensor([[1, 9]]))",
         "resize_token_embeddings",
@@ -194,6 +200,24 @@ MODELS = {
         " prefix_allowed_tokens_fn=lambda row, ids: [2 + row])",
         "pad_token_id=tokenizer.eos_token_id",
         ("pad_token_id=9", "pad_token_id=2"),
+    ),
+    "positions, with padding on the left": (
+        f"c = T.RobertaConfig(vocab_size=9, max_position_embeddings=12, {TINY})\n"
+        "T.RobertaModel(c)(torch.tensor([[1] * 3 + [5] * 11, [5] * 14])[:, -14:])",
+        "max_length=10",
+        ("-14:", "-10:"),
+    ),
+    "more classes than a checkpoint's": (
+        "import tempfile; folder = tempfile.mkdtemp()\n"
+        f"c = T.BertConfig(vocab_size=9, id2label={{0: 'no', 1: 'yes'}}, {TINY})\n"
+        "T.BertForSequenceClassification(c).save_pretrained(folder)\n"
+        "model = T.BertForSequenceClassification.from_pretrained(folder)\n"
+        "for y in DataLoader([0, 1, 2] * 9, 3): model(torch.ones(3, 2).long(), labels=y)",
+        "num_labels=3 and ignore_mismatched_sizes=True",
+        (
+            "from_pretrained(folder",
+            "from_pretrained(folder, num_labels=3, ignore_mismatched_sizes=True",
+        ),
     ),
     "an unlabelled row": (
         f"model = T.BertForSequenceClassification(T.BertConfig(vocab_size=9, {TINY}))\n"

@@ -24,6 +24,7 @@ from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Link, Pinpoi
 from cudatriage.report import ProposedChange
 
 _FEW_RECORDS = 3
+_MOST_KEPT_ROWS = 2  # at the start of a table of positions
 _SAMPLES_PER_CLASS = 20  # after which a class that has not appeared is taken not to occur
 _MOST_SPARE_ROWS, _MOST_SPARE_CLASSES = 1000, 16  # for each that is used
 
@@ -130,6 +131,21 @@ class Mismatch:
         return None if is_stored and self.terms.resizable else setting
 
     @property
+    def has_trained_head(self) -> bool:
+        """Whether a checkpoint's own config gives the number of classes."""
+        return self.terms.is_given_label and self.pin.limit_setting is not self.setting
+
+    @property
+    def first_position(self) -> int:
+        """The row of a table of positions at which a library's model begins: 2 in RoBERTa."""
+        column, length = (self.pin.index or (0,))[-1], (self.pin.shape or (0,))[-1]
+        if not self.terms.library or column <= _MOST_KEPT_ROWS:
+            return 0
+        # The first holds for a row that is padded at its end, and the second for the longest row.
+        offsets = self.value - column, int(self.terms.max or 0) + 1 - length
+        return max((each for each in offsets if 0 < each <= _MOST_KEPT_ROWS), default=0)
+
+    @property
     def extra(self) -> int:
         """How many classes or rows the code adds to its setting, for a purpose of its own."""
         setting = self.setting
@@ -210,11 +226,18 @@ def _keeping_the_count(found: Mismatch, setting: LimitSetting) -> str:
 
 def _raising_unknown(found: Mismatch, needed: int) -> str:
     terms, built = found.terms, found.pin.limit_origin[:1]
+    habits = habits_of(terms.library)
+    if found.has_trained_head and habits.new_head_argument:
+        return (
+            f"Load the model with {habits.class_count_argument}={needed} and "
+            f"{habits.new_head_argument}=True, which puts an untrained last layer in place of the "
+            "trained one"
+        )
     if terms.class_setting and terms.is_label:
         return f"Raise {terms.class_setting} from {found.limit} to at least {needed}"
     if terms.is_unknown_token:
         return f"Give the model a vocab_size of at least {needed}"
-    if (argument := habits_of(terms.library).class_count_argument) and terms.is_label:
+    if (argument := habits.class_count_argument) and terms.is_label:
         return f"Load the model with a {argument} of at least {needed}"
     where = f", where {short_place(built[0])} builds it" if built else ""
     if terms.is_label:
@@ -323,15 +346,20 @@ def _against_ignoring(found: Mismatch) -> Iterator[str]:
 
 def truncate(found: Mismatch) -> ProposedChange:
     """Keep each input within the table of positions."""
+    terms, most = found.terms, found.limit - found.first_position
+    is_generating = terms.mentions("generate") or (found.pin.shape or (0,))[-1] == 1
     text = (
-        f"Set {found.terms.length_setting} to {found.limit} or less"
-        if found.terms.length_setting
-        else f"Keep the input, with any generated tokens, within {found.limit} positions "
-        "(truncate, or lower max_new_tokens)"
-        if found.terms.library or found.terms.mentions("generate")
-        else f"Cut each input to fit within {found.limit} positions"
+        f"Set {terms.length_setting} to {most} or less"
+        if terms.length_setting
+        else f"Keep the input and the generated tokens together within {most} positions: shorten "
+        "the input, or lower max_new_tokens"
+        if is_generating
+        else f"Keep each input within {most} positions: tokenize with truncation=True and "
+        f"max_length={most}"
+        if terms.library
+        else f"Cut each input to fit within {most} positions"
     )
-    return ProposedChange("truncate", text, found.limit, target=found.terms.length_setting)
+    return ProposedChange("truncate", text, most, target=terms.length_setting)
 
 
 def resize_embeddings(found: Mismatch) -> ProposedChange:

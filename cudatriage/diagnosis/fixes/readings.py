@@ -118,6 +118,11 @@ def _too_long(found: Mismatch) -> Cause | None:
         f"The sequence reaches {found.values[-1] + 1} positions, but {found.terms.table} holds "
         f"{found.limit}."
     )
+    if first := found.first_position:
+        summary = (
+            f"This model numbers positions from {first}, so the {found.limit} rows of "
+            f"{found.terms.table} take only {found.limit - first} tokens."
+        )
     if found.setting is None or found.terms.length_setting:
         return _choice(
             "sequence-too-long", summary, [shorter, *([longer] if found.setting else [])]
@@ -546,6 +551,12 @@ def _too_few(found: Mismatch) -> Cause | None:
         )
         question = f"whether {found.value} is a real class"
         return _for_a_person("label-range", summary, fix, question, [raising])
+    if found.has_trained_head:
+        fix = (
+            f"The checkpoint was trained on {found.limit} classes. To train it on yours: "
+            f"{_lowered(raising.text)}. To use it as it is, map your labels to its own."
+        )
+        return _for_a_person("label-range", summary, fix, "whose classes are meant", [raising])
     lacks_background = terms.is_detector and high == found.limit
     if terms.is_label and found.census is None and not (terms.class_count or lacks_background):
         may_count_from_1 = found.values[0] > 0 and high == found.limit and not found.reserved

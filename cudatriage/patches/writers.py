@@ -20,6 +20,7 @@ from cudatriage.report import ProposedChange, Report
 
 _LOSS_FUNCTIONS, _LOSS_CLASSES = ("cross_entropy", "nll_loss"), ("CrossEntropyLoss", "NLLLoss")
 _MOVING_CALLS = ("to", "cuda", "cpu", "half", "float", "train", "eval")
+_JOINS_TEXTS = re.compile(r"\.(?:join|read|read_text)\(")
 _GIVES_PROBABILITIES = re.compile(r"Sigmoid\(|(?:return|=)(?!.*[<>]).*\bsigmoid\(")
 
 
@@ -254,6 +255,9 @@ def _truncate(edit: Edit) -> EditedJob:
         if isinstance(call, ast.Call) and re.fullmatch(r"tok|\w*tokeni[sz]er", name_of(call))
     )
     source, call = the_one(calls, "the call of the tokenizer")
+    is_one_text = option == "max_length" or _JOINS_TEXTS.search(source.text(call))
+    if is_one_text and keyword(call, "max_length") is None:
+        raise CannotEdit("The samples may be blocks of one text, most of which a cut would lose.")
     return source.with_keywords(call, truncation="True", max_length=length)
 
 

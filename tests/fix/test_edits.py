@@ -102,6 +102,8 @@ def test_git_applies_the_patch_and_nothing_else_changes(
         ("c(a, b)\nc = nn.BCELoss()\nd = nn.Sigmoid()", ("use-logits",), {}),
         ("n = sorted(set(a))", ("size-by-largest", 9), count(4, 18, "a")),
         ("k = 5", ("set-limit", 9), {"setting": {"kind": "constant", "value": 4, "span": (4, 5)}}),
+        ("ids = tok(' '.join(texts)).input_ids", ("truncate", 8), {}),
+        ("ids = tok(text).input_ids", ("truncate", 8), {"target": "max_length"}),
     ],
 )
 def test_an_edit_that_would_be_a_guess_is_refused(tmp_path, text, change, more):

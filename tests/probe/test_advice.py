@@ -207,6 +207,24 @@ MODELS = {
         "max_length=10",
         ("-14:", "-10:"),
     ),
+    "blocks of one text": (
+        "model = T.GPT2Model(T.GPT2Config(vocab_size=9, n_positions=8, n_embd=4, n_head=1))\n"
+        "for ids in DataLoader(torch.arange(120).remainder(9).view(-1, 12), 2): model(ids)",
+        "Lower to 8 the length that every sample is cut or padded to",
+        ("-1, 12", "-1, 8"),
+    ),
+    "labels padded with -1": (
+        "c = T.T5Config(vocab_size=9, d_model=8, num_layers=1, decoder_start_token_id=0)\n"
+        "T.T5ForConditionalGeneration(c)(torch.tensor([[3]]), labels=torch.tensor([[4, -1, -1]]))",
+        "Pad the labels with -100",
+        ("-1, -1", "-100, -100"),
+    ),
+    "unlabelled tokens": (
+        f"model = T.BertForTokenClassification(T.BertConfig(vocab_size=9, {TINY}))\n"
+        "for y in DataLoader(torch.tensor([[-1, 0, 1]] * 8), 4): model(y.abs().sign(), labels=y)",
+        "Map the label -1 to -100",
+        ("[[-1,", "[[-100,"),
+    ),
     "more classes than a checkpoint's": (
         "import tempfile; folder = tempfile.mkdtemp()\n"
         f"c = T.BertConfig(vocab_size=9, id2label={{0: 'no', 1: 'yes'}}, {TINY})\n"

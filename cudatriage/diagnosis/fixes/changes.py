@@ -146,6 +146,15 @@ class Mismatch:
         return max((each for each in offsets if 0 < each <= _MOST_KEPT_ROWS), default=0)
 
     @property
+    def are_equally_long(self) -> bool:
+        """Whether every sample reaches the last position, as the blocks of one long text do."""
+        census = self.census
+        if census is None or census.read < 3 or not census.values:
+            return False
+        longest = max(census.values, key=lambda each: each.value).samples or 0
+        return longest >= census.read - 1  # the last block may be short
+
+    @property
     def extra(self) -> int:
         """How many classes or rows the code adds to its setting, for a purpose of its own."""
         setting = self.setting
@@ -313,6 +322,9 @@ def ignore(found: Mismatch) -> ProposedChange:
     if habits_of(terms.library).builds_its_loss and terms.ignored is not None:
         text = f"Drop the rows labelled {value} from {terms.dataset}"
         text += f", or map that label to {terms.ignored}"
+        counted = found.census.values if found.census else ()
+        if found.census and sum(each.elements for each in counted) > found.census.read:  # by token
+            text = f"Map the label {value} to {terms.ignored} in {terms.dataset}"
     elif terms.loss_class and terms.loss_can_ignore:
         text = f"Pass ignore_index={value} to {terms.loss_class}"
     elif terms.loss_class:
@@ -347,6 +359,9 @@ def _against_ignoring(found: Mismatch) -> Iterator[str]:
 def truncate(found: Mismatch) -> ProposedChange:
     """Keep each input within the table of positions."""
     terms, most = found.terms, found.limit - found.first_position
+    if found.are_equally_long and not terms.length_setting:
+        text = f"Lower to {most} the length that every sample is cut or padded to"
+        return ProposedChange("truncate", text, most, target="max_length")
     is_generating = terms.mentions("generate") or (found.pin.shape or (0,))[-1] == 1
     text = (
         f"Set {terms.length_setting} to {most} or less"

@@ -266,12 +266,6 @@ LEFT_OUT = {
         loader = DataLoader(Shards(), 4)
         epoch(loader)
         """,
-    "an index of index_copy_ in the steps of loader, which changes": """
-        loader, bank = DataLoader(labels(400), 4), torch.zeros(100).cuda()
-        for n, y in enumerate(loader):
-            at = 4 * n
-            step(y); bank.index_copy_(0, torch.arange(len(y)).cuda() + at, y.float().cuda())
-        """,
     "an index of __getitem__ in the steps of loader, which changes": """
         loader, rates, seen = DataLoader(labels(400), 4), torch.ones(50).cuda(), []
         for y in loader:

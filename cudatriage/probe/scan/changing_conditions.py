@@ -41,13 +41,13 @@ _CHANGES_BY_ITSELF = re.compile(
     r"\w*(?:step|iter|iteration|iter_num|batch_(?:idx|index|nb))|time|monotonic|perf_counter"
     r"|rand|random|(?:\w+_)?(?:acc|accuracy|score|auc|f1)|best(?:_\w+)?|callback_metrics"
 )
+_STEP_NAMES = {"step", "global_step", "batch_idx", "iter_num"}
 _HOLDS_SETTINGS = re.compile(r"args|opts?|cfg|conf(?:ig)?|hparams|FLAGS")
 _ASKS_FOR_THE_FORM = re.compile(
     r"len|size|shape|dim|ndim|dtype|device|type|isinstance|(?:has|get)attr|callable|keys"
     r"|is_(?:cuda|tensor|sparse|floating_point|contiguous)|requires_grad"
 )
 _TRAINED = ("Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "GradScaler")
-_DRAWS = {"choice", "randint", "randrange"}
 _NAMES = (ast.Name, ast.Attribute)
 _LONGEST_SETTING = 10  # characters; a float such as 0.6931471824645996 was computed
 
@@ -67,7 +67,7 @@ class _Search:
         self._seen: set[tuple[ast.AST, bool]] = set()
 
     def finds_in_condition(self, test: ast.expr, scope: CodeMoment) -> bool:
-        return _counts(test, _counters(scope.owner)) or self._finds(test, scope)
+        return _counts(test, counters_of(scope.owner)) or self._finds(test, scope)
 
     def _finds(self, node: Any, scope: CodeMoment, reads_values: bool = True) -> bool:
         """Without `reads_values`, only the form of this expression matters, or if it is None."""
@@ -132,7 +132,7 @@ class _Search:
             if its_class := scope_of(kind, None):
                 places += [(its_class, e) for e in _writes_by_name(its_class.owner).get(name, ())]
         for home, (statement, target, value) in places:
-            owner = _owner_of(statement)
+            owner = owner_of(statement)
             if isinstance(target, ast.Attribute) != isinstance(node, ast.Attribute):
                 continue
             if isinstance(node, ast.Name) and not _is_shared(name, owner, scope.owner):
@@ -144,20 +144,20 @@ class _Search:
             else:
                 is_later = any(isinstance(n, (ast.For, ast.While)) for n in ancestors(statement))
             if is_later and isinstance(statement, ast.arg):
-                yield from _arguments_for(statement, owner, scope)
+                yield from arguments_for(statement, owner, scope)
             if is_later:
                 other = CodeMoment(home.file, owner, None, home.globals, names={"self": whole})
                 yield scope if owner is scope.owner else other, statement, value
 
 
-def _arguments_for(parameter: ast.arg, function: Any, scope: CodeMoment) -> Iterator[Write]:
+def arguments_for(parameter: ast.arg, function: Any, scope: CodeMoment) -> Iterator[Write]:
     """What the calls in the same file give to a function's parameter."""
     is_method = isinstance(parent_of(function), ast.ClassDef)
     names = [each.arg for each in function.args.args[is_method:]]
     for call in _calls_by_name([*ancestors(function)][-1]).get(getattr(function, "name", ""), ()):
         given = {**dict(zip(names, call.args)), **{k.arg: k.value for k in call.keywords}}
         if parameter.arg in given:
-            caller = CodeMoment(scope.file, _owner_of(call), None, scope.globals)
+            caller = CodeMoment(scope.file, owner_of(call), None, scope.globals)
             yield caller, parameter, given[parameter.arg]
 
 
@@ -177,7 +177,7 @@ def _asks_for_the_form(node: ast.expr) -> bool:
     return bool(_ASKS_FOR_THE_FORM.fullmatch(name))
 
 
-def _owner_of(node: ast.AST) -> Any:
+def owner_of(node: ast.AST) -> Any:
     return next(n for n in ancestors(node) if isinstance(n, (*FUNCTIONS, ast.Module)))
 
 
@@ -225,7 +225,7 @@ def _writes_by_name(tree: ast.AST) -> dict[str, list[tuple[Any, Any, Any]]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _counters(owner: ast.AST) -> set[str]:
+def counters_of(owner: ast.AST) -> set[str]:
     """What this code enumerates, what its file counts up, and the lengths of growing lists."""
     module = [owner, *ancestors(owner)][-1]
     counted = (
@@ -244,20 +244,9 @@ def _counters(owner: ast.AST) -> set[str]:
     )
     appends = (node for node in own_nodes(owner) if getattr(node, "attr", None) == "append")
     lengths = (f"len({ast.unparse(node.value)})" for node in appends)
-    names = {*map(word, counted), *map(_enumerated, loops), *lengths}
-    return _computed_from(owner, {name for name in names if name and "epoch" not in name})
-
-
-def following_the_step(repeated: ast.AST) -> set[str]:
-    """The variables, of a loop or a function that each step runs, that count steps or are drawn.
-
-    What counts the turns of a loop inside it is not among them.
-    """
-    owner = repeated if isinstance(repeated, FUNCTIONS) else _owner_of(repeated)
-    nodes = own_nodes(repeated)
-    inner = {_enumerated(node) for node in nodes if isinstance(node, ast.For)}
-    inner |= {word(each) for node in nodes if isinstance(node, ast.Assign) for each in node.targets}
-    return _computed_from(repeated, (_counters(owner) - inner) | _DRAWS)
+    names = {*map(word, counted), *map(_enumerated, loops), *lengths, *parameters & _STEP_NAMES}
+    names |= _STEP_NAMES - {"step"}  # a framework's own, as in `self.global_step`
+    return computed_from(owner, {name for name in names if name and "epoch" not in name})
 
 
 def _enumerated(loop: ast.For) -> str:
@@ -265,7 +254,7 @@ def _enumerated(loop: ast.For) -> str:
     return word(loop.target.elts[0]) if is_numbered else ""  # type: ignore[attr-defined]
 
 
-def _computed_from(owner: ast.AST, counters: set[str]) -> set[str]:
+def computed_from(owner: ast.AST, counters: set[str]) -> set[str]:
     """Add the variables that are plain arithmetic on these, as in `is_due = step % 50 == 0`."""
     counters = set(counters)
     for statement in (node for node in own_nodes(owner) if isinstance(node, ast.Assign)):

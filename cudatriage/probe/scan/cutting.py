@@ -6,6 +6,7 @@ import collections
 import functools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,16 @@ from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits
 from ..tensors import Path, map_arguments, on_host
-from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Size, Step, StepOutput
+from .recipe import (
+    ALL_SIZES,
+    MOST_SIZES,
+    Argument,
+    Constant,
+    Input,
+    Size,
+    Step,
+    StepOutput,
+)
 
 _TAKES_SIZES = re.compile(
     r"(?:unsafe_)?view|reshape|expand|slice|narrow|arange|repeat|(?:new_)?(?:zeros|ones|full|empty)"
@@ -95,6 +105,17 @@ class Cutter:
         self._read_sizes()
         self._add_steps([ref])
         return self._sources([ref], [])
+
+    def ops_behind(self, ref: Ref) -> Iterator[tuple[str | None, int, str]]:
+        """The file, line and name of each op that leads to a tensor, back to the model's output."""
+        waiting, seen = [ref], set[int]()
+        for each in waiting:
+            if entry := each.version.entered:  # from Python's numbers
+                yield entry.file, entry.line, "lift_fresh"
+            for record in (record for record in self._records(each) if record.serial not in seen):
+                seen.add(record.serial)
+                waiting += (given for _, given in refs_in(record.arguments))
+                yield record.site.file, record.site.line, traits(record.op).name
 
     def _limit(self, limit: int, operand: Ref) -> list[_SeenSize]:
         """The size that a limit follows, if any. A graph's node count does, unlike a table's."""

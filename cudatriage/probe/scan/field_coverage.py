@@ -45,10 +45,12 @@ class Coverage:
         self._through_python: dict[str, bool] = {}  # by op, whether it surely takes data
         self._changing: set[str] = set()  # the ops whose index follows a number of Python's
         self.copied: set[Path] = set()  # into a dataset that the job built later
+        self.ops_behind_checks: set[tuple[str | None, int, str]] = set()  # with file and line
 
     def add(self, learned: Learned, recordings: list[Recording]) -> None:
         for recording in recordings:
             self._fields.update((field_kind(p), is_integer(t)) for p, t in recording.copies.items())
+            self.ops_behind_checks |= recording.ops_behind_checks
         partly_read = _partly_read(learned, recordings)
         for check in learned.checks:
             read = set(map(field_kind, check.reads))

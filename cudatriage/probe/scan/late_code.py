@@ -13,7 +13,8 @@ A scan cuts this loop after three steps, and so would never see any of these:
         callback(step)                 # a loss in its own `if step % 1000 == 999`
 
 During a pass's first step, Python's trace function shows which of the user's functions it runs,
-and which calls those have made. `step_branches.py` reads the rest from their source.
+and which calls those have made. `step_branches.py` and `schedules.py` read the rest from their
+source.
 """
 
 from __future__ import annotations
@@ -43,7 +44,8 @@ from ..explain.limit.scopes import (
 from ..history.field_ranges import is_integer
 from ..tensors import Path
 from ..thread_state import in_loader, state, unobserved
-from . import step_branches
+from . import schedules, step_branches
+from .field_coverage import Coverage
 from .step_branches import Branch, expressions
 
 
@@ -55,6 +57,7 @@ class Unreached(NamedTuple):
     branch: Branch  # it has been reached once a call in here has been made
     fields: frozenset[Path | str] = frozenset()  # or their keys; it matters only while unchecked
     is_in_the_loop: bool = True  # so that more steps may reach it
+    op: str | None = None  # it matters only if this op, on its line, leads to a range check
 
 
 @dataclass(eq=False)
@@ -138,7 +141,8 @@ class LateCode:
         self, scope: CodeMoment, repeated: ast.AST | None, since: int
     ) -> Iterator[Unreached]:
         """In the code that is `repeated` at each step, any loader that is not yet built counts."""
-        for branch in step_branches.late_branches(scope, since):
+        dealt = schedules.dealt_by(repeated, scope)
+        for branch in step_branches.late_branches(scope, since, dealt):
             for node in step_branches.written_variables(branch):
                 if self._fields_in(value := scope.peek(node)) and is_integer(value):
                     yield Unreached(scope.file, node.lineno, branch)
@@ -152,26 +156,39 @@ class LateCode:
                     yield place._replace(fields=frozenset(fields))
                 elif word(node):
                     yield place._replace(fields=frozenset([word(node)]))
-        for node, indexed in step_branches.changing_indices(repeated) if repeated else ():
-            tensor: Any = indexed and scope.peek(indexed)
-            if indexed is None or (self._fields_in(tensor) and is_integer(tensor)):
-                yield Unreached(scope.file, node.lineno, ())
+        for use in schedules.uses(repeated, scope) if repeated else ():
+            yield from self._places_of(use, scope.file)
         for node in own_nodes(repeated) if repeated else ():
             yield from _builders(node, scope) if isinstance(node, ast.Call) else ()
+
+    def _places_of(self, use: schedules.Use, file: str) -> Iterator[Unreached]:
+        """No step counts as reaching these, as the number goes on changing."""
+        tensor = use.picked if use.columns_of is None else use.columns_of
+        fields = self._fields_in(tensor)
+        if tensor is None or (fields and is_integer(tensor)):
+            unchecked = frozenset(() if use.picked is None else fields)
+            for line in range(use.node.lineno, use.node.end_lineno + 1):
+                yield Unreached(file, line, (), unchecked, op=use.op)
 
     def _fields_in(self, value: Any) -> set[Path]:
         return self._carried(value) if isinstance(value, Tensor) else set()
 
-    def waiting(self, code: CodeOfPass, stack: LiveFrames, unread: set[Path]) -> list[Unreached]:
-        """The places that no step has reached, as a pass is asked for a batch.
-
-        `unread` are the fields of integers that have met no check.
-        """
+    def waiting(self, code: CodeOfPass, stack: LiveFrames, coverage: Coverage) -> list[Unreached]:
+        """The places that no step has reached, as a pass is asked for a batch."""
         if not code.has_loops:
             code.has_loops = True
             code.places.update(self._in_running_loops(stack))
+        unread = coverage.unread_integers
         names = {*unread, *(path[-1] for path in unread if path and isinstance(path[-1], str))}
-        return self._not_reached(each for each in code.places if each.fields <= names)
+        ops = {(*place, schedules.plain_op_name(op)) for *place, op in coverage.ops_behind_checks}
+        return self._not_reached(
+            each
+            for each in code.places
+            if each.fields <= names
+            if each.op is None
+            or (ops and each.op == schedules.ANY_OP)
+            or (each.file, each.line, each.op) in ops
+        )
 
     def give_up(self, waiting: Iterable[Unreached]) -> None:
         self._missed.update(waiting)

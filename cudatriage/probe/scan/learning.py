@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,10 +105,11 @@ def _reproduced(checks: list[MetCheck], level: int, recordings: list[Recording])
     """The checks whose replay gave what the real step met, in every recording that has them."""
     recipe, agreeing = _recipe(checks, level), dict.fromkeys(checks, 0)
     for recording in recordings:
-        real = {check.key: check.need for check in recording.checks}
+        real = {check.key: check for check in recording.checks}
         for check, need in zip(checks, recipe.run(recording.copies)):
             if check in agreeing and check.key in real and not (need is None and recording.failed):
-                if need is not None and _alike(need, real[check.key]):
+                met = real[check.key]
+                if need and _alike(need, met.need) and _factors(check) == _factors(met):
                     agreeing[check] += 1
                 else:
                     del agreeing[check]
@@ -118,6 +120,13 @@ def _reproduced(checks: list[MetCheck], level: int, recordings: list[Recording])
         each: each.key[:-1] in places and each.need.low is not None for each in checks
     }
     return [each for each, count in agreeing.items() if count >= enough or is_vouched_for[each]]
+
+
+def _factors(check: MetCheck) -> set[float]:
+    """The floats behind a range check. A schedule may change one by less than `ROUNDING` a step."""
+    steps = check.argument.steps if check.argument and check.need.low is not None else ()
+    given = (value for step in steps for value in step.arguments.values())
+    return {value for value in given if type(value) is float and math.isfinite(value)}
 
 
 def _alike(replayed: Requirement, real: Requirement) -> bool:

@@ -89,6 +89,7 @@ class Recording(Batch):
         self.words = {word for _, word in words_in(data)}
         self.checks: list[MetCheck] = []
         self.reached: set[Any] = set()  # the places of the checks that it met
+        self.ops_behind_checks: set[tuple[str | None, int, str]] = set()  # of ranges, and their own
         self.is_kept = trial is None  # its copies and checks are there to learn from
         self.is_used = False  # it has reached the weights or a check
         self.searched_for: weakref.WeakSet[Version] = weakref.WeakSet()  # on the job's stack
@@ -240,6 +241,8 @@ class BatchFollower:
             batch.owner.note_trials_check(where, op, need)
         if not batch.is_kept:
             return
+        if need.low is not None:
+            batch.ops_behind_checks.update([(*where[:2], "check"), *batch.cutter.ops_behind(ref)])
         key = (*where, sum(check.key[:-1] == where for check in batch.checks))
         if key not in batch.owner.sites:
             batch.owner.sites[key] = self._read_site(stack, need, operand, True)

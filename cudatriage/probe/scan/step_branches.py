@@ -14,7 +14,6 @@ None of the job's code is run. Names are looked up among its live variables.
 from __future__ import annotations
 
 import ast
-import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,7 +23,7 @@ from torch import nn
 from ..context.job_objects import UNKNOWN, is_a
 from ..data.syntax import called_name, word
 from ..explain.limit.scopes import CodeMoment, callee_of, entered_by, own_nodes, parent_of
-from .changing_conditions import following_the_step, may_change, mentions
+from .changing_conditions import may_change, mentions
 
 Branch = tuple[ast.AST, ...]
 DEEPEST_CALL = 4
@@ -36,9 +35,15 @@ _TAKES_LABELS = re.compile(r"\w*cross_entropy|nll_loss|one_hot|embedding|criteri
 _CHECKED_MODULES = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)
 
 
-def late_branches(scope: CodeMoment, since: int) -> list[Branch]:
-    """The parts of a function or module that wait for some step. See `may_change` for `since`."""
-    changes = functools.partial(may_change, scope=scope, since=since)
+def late_branches(scope: CodeMoment, since: int, dealt: set[str]) -> list[Branch]:
+    """The parts of a function or module that wait for some step.
+
+    See `may_change` for `since`. The `dealt` variables are known to change with each step.
+    """
+
+    def changes(test: ast.expr) -> bool:
+        return mentions(test, dealt) or may_change(test, scope, since)
+
     branches: list[Any] = []
     for node in own_nodes(scope.owner):
         is_statement = isinstance(parent_of(node), ast.Expr)  # as in `is_due and validate()`
@@ -74,22 +79,6 @@ def written_variables(branch: Branch) -> Iterator[ast.expr]:
 def _is_set_to_none(target: ast.expr) -> bool:
     value = getattr(parent_of(target), "value", None)
     return isinstance(value, ast.Constant) and value.value is None
-
-
-def changing_indices(repeated: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
-    """Each `arange(n)`, `full(size, n)` and `x[:, :n]` whose `n` follows the step, with that `x`.
-
-    There is no `x` where it does not matter what is indexed.
-    """
-    counters, body = following_the_step(repeated), getattr(repeated, "body", ())
-    for node in expressions(body if isinstance(body, list) else ()):
-        if isinstance(node, ast.Call) and called_name(node) in ("arange", "full", "full_like"):
-            if any(mentions(each, counters) for each in node.args):
-                yield node, None
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
-            picks_columns = isinstance(node.slice, ast.Tuple)
-            if picks_columns and mentions(node.slice, counters):
-                yield node, None if isinstance(node.value, ast.Call) else node.value
 
 
 def expressions(nodes: Iterable[ast.AST], scope: CodeMoment | None = None) -> Iterator[ast.expr]:

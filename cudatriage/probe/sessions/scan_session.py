@@ -318,8 +318,7 @@ class ScanSession(Session):
         """Whether to let the loop go on. Once there is no time for that, the code is left out."""
         waiting: list[Unreached] = []
         with self._working(is_pass=False):
-            unread = this.scan.coverage.unread_integers
-            waiting = self._late_code.waiting(this.code, job_stack(), unread)
+            waiting = self._late_code.waiting(this.code, job_stack(), this.scan.coverage)
         now = time.monotonic()
         self._late_seconds, this.waited_at = self._late_seconds + now - (this.waited_at or now), now
         may_wait = is_alone and self._late_seconds < LATE_CODE_SECONDS

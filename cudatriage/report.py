@@ -43,6 +43,7 @@ CauseId = Literal[
 ChangeKind = Literal[
     "set-limit",
     "size-by-largest",
+    "recount",
     "add-shift",
     "drop-shift",
     "ignore-value",

@@ -130,8 +130,30 @@ def _size_by_largest(edit: Edit) -> EditedJob:
         new = f"int({data}.max()) + 1" if "unique" in text else f"int(max({data})) + 1"
     else:
         raise CannotEdit("The distinct values are listed in one place and counted in another.")
-    binds_tighter = isinstance(source.parents[count], ast.BinOp | ast.Attribute)
-    return source.replacing(count, f"({new})" if binds_tighter else new)
+    return _with_sum(source, count, new)
+
+
+def _recount(edit: Edit) -> EditedJob:
+    """Count a tokenizer's added tokens too, or add to the count that is nearest to the layer."""
+    setting = edit.setting
+    for link in (each for each in edit.pin.limit_origin if each.file.endswith(".py")):
+        source, line = edit.source_at(link)
+        nodes = source.on_line(line, ast.expr)
+        for node in (each for each in nodes if ast.unparse(each) == setting.counted):
+            if isinstance(node, ast.Attribute) and node.attr == "vocab_size":
+                return source.replacing(node, f"len({source.text(node.value)})")
+        counts = [n for n in nodes if isinstance(n, ast.Call) and name_of(n) in ("len", "nunique")]
+        if counts and not (setting.counted or "").endswith(".vocab_size"):
+            named = [each for each in counts if (setting.counted or "") in ast.unparse(each)]
+            count = the_one(named or counts, "the count")
+            more = (edit.change.value or 0) - setting.value
+            return _with_sum(source, count, f"{source.text(count)} + {more}")
+    raise CannotEdit("The count that decides the limit was not found.")
+
+
+def _with_sum(source: PythonSource, node: ast.expr, new: str) -> EditedJob:
+    binds_tighter = isinstance(source.parents[node], ast.BinOp | ast.Attribute)
+    return source.replacing(node, f"({new})" if binds_tighter else new)
 
 
 def _add_shift(edit: Edit) -> EditedJob:
@@ -284,6 +306,7 @@ def _resize_embeddings(edit: Edit) -> EditedJob:
 _WRITERS: dict[str, Callable[[Edit], EditedJob]] = {
     "set-limit": _set_limit,
     "size-by-largest": _size_by_largest,
+    "recount": _recount,
     "add-shift": _add_shift,
     "drop-shift": _drop_shift,
     "ignore-value": _ignore_value,

@@ -61,6 +61,13 @@ CASES = [
         count(8, 14, "a", "largest"),
         "n = 2 * (max(a) + 1)",
     ),
+    (
+        "t = E(2 * len(a), len(b))",
+        ("recount", 5),
+        count(0, 0, "a"),
+        "t = E(2 * (len(a) + 1), len(b))",
+    ),
+    ("t = E(k.vocab_size)", ("recount", 5), count(6, 18, "k.vocab_size"), "t = E(len(k))"),
     ("m = load(p).cuda()", ("set-limit", 5), {"target": "k"}, "m = load(p, k=5).cuda()"),
     (
         "m = load(p)\r\nt.add_tokens(n)  # two\r\ngo()\r\n",

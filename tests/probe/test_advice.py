@@ -31,6 +31,8 @@ import sys
 sys.argv += ["--max-target-len=4", "--model_max_length", "40"]
 nn.Embedding(16, 2)(torch.arange({length}))
 """
+BUCKETS = "nn.Embedding(4, 2)(torch.bucketize(y, edges)); y = y.long() * 0"
+PAIRS = "[i % 4 + 1, (i + 1) % 4 + 1]"
 MASKS = "torch.tensor([0, 255 if i == 9 else 1])"
 FOLDERS = "rows.classes = ['.ipynb_checkpoints', *'abcd']"
 SPLITS = "rows.classes = list('abcde'); train = Rows(); train.classes = list('{}')"
@@ -83,6 +85,21 @@ CASES = {
         classifier("i % 5", "model = nn.ModuleDict({'wte': nn.Embedding(num_classes, 2)})"),
         "raise num_classes from 4 to at least 5",
         ("Rows(), 4", "Rows(), 5"),
+    ),
+    "a vocabulary that starts after two special ids": (
+        classifier("i % 4 + 2", "words = set('abcd')", "nn.Embedding(len(words), 2)(y); y *= 0"),
+        "Add 2 to the size at train.py:",
+        ("len(words)", "len(words) + 2"),
+    ),
+    "an input past the last boundary": (
+        classifier("i / 399", "edges = torch.tensor([0.2, 0.4, 0.6, 0.99])", BUCKETS),
+        "give them a bucket: raise num_embeddings from 4 to at least 5",
+        ("Embedding(4", "Embedding(5"),
+    ),
+    "one output for two classes": (
+        classifier("i % 2", "num_classes = 1"),
+        "To keep one score, use BCEWithLogitsLoss",
+        ("num_classes = 1", "num_classes = 2"),
     ),
     "a length option": (
         POSITIONS.format(length="min(30, int(sys.argv[-1]))"),
@@ -157,6 +174,15 @@ def test_the_advice_ends_the_crash(tmp_path, name):
         (classifier("i % 5 if i < 399 else 65535"), "65536"),
         (POSITIONS.format(length=50), "--model_max_length"),
         (classifier("i % 4 + 1", "rows.classes = list('abcde')"), "Subtract 1"),
+        (
+            classifier("i % 4 + 1", step="F.nll_loss(torch.ones(8, 4), y, ignore_index=0)"),
+            "Subtract",
+        ),
+        (
+            classifier(PAIRS, step="F.ctc_loss(torch.ones(5, 8, 4), y, [5] * 8, [2] * 8)"),
+            "Subtract",
+        ),
+        (classifier(PAIRS, "table = nn.Embedding(5, 2)", "table(y)"), "Subtract"),
     ],
 )
 def test_a_near_miss_does_not_get_it(tmp_path, source, withheld):
@@ -169,6 +195,10 @@ def test_a_dataset_that_fails_when_read_again_costs_only_its_own_facts(tmp_path)
 
 
 TINY = "hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8"
+TOKENIZER = """
+words = "[PAD] [UNK] [CLS] [SEP] [MASK] a b".split()
+tok = T.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
+"""
 MODELS = {
     "positions": (
         f"c = T.RobertaConfig(vocab_size=9, max_position_embeddings=12, {TINY})\n"
@@ -236,6 +266,27 @@ MODELS = {
             "from_pretrained(folder",
             "from_pretrained(folder, num_labels=3, ignore_mismatched_sizes=True",
         ),
+    ),
+    "names that are numbered from 1": (
+        "names = {1: 'no', 2: 'yes'}\n"
+        f"config = T.BertConfig(vocab_size=9, id2label=names, {TINY})\n"
+        "model = T.BertForSequenceClassification(config)\n"
+        "for y in DataLoader([*names] * 9, 2): model(torch.ones(2, 2).long(), labels=y)",
+        "from 0 to 1 in label2id, in id2label",
+        ("{1: 'no', 2:", "{0: 'no', 1:"),
+    ),
+    "a tokenizer's size without its added tokens": (
+        f"{TOKENIZER}tok.add_tokens(['new'])\n"
+        f"model = T.BertModel(T.BertConfig(vocab_size=tok.vocab_size, {TINY}))\n"
+        "model(**tok('a new', return_tensors='pt'))",
+        "Use len(tok) in place of tok.vocab_size",
+        ("tok.vocab_size", "len(tok)"),
+    ),
+    "a table that is smaller than its tokenizer": (
+        f"{TOKENIZER}model = T.BertModel(T.BertConfig(vocab_size=4, {TINY}))\n"
+        "model(**tok('a', return_tensors='pt'))",
+        "raise vocab_size from 4 to at least 7",
+        ("vocab_size=4", "vocab_size=7"),
     ),
     "an unlabelled row": (
         f"model = T.BertForSequenceClassification(T.BertConfig(vocab_size=9, {TINY}))\n"

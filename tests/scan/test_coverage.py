@@ -50,6 +50,15 @@ FOUND = {
         """,
         [[390]],
     ),
+    "the targets of ctc_loss, joined and padded with its blank": (
+        """
+        def ctc(y, sizes): F.ctc_loss(torch.zeros(9, len(sizes), 4), y.cuda(), [9] * 4, sizes)
+        rows = [torch.tensor([1, 4 if n == 70 else 2, 3][: 2 + n % 2]) for n in range(80)]
+        for y in DataLoader(rows, 4, collate_fn=torch.cat): ctc(y, [2, 3] * 2)
+        for y in DataLoader(nn.utils.rnn.pad_sequence(rows, True), 4): ctc(y, [2, 3] * 2)
+        """,
+        [[70], [70]],
+    ),
     "two samplers on one dataset": (
         """
         rows = labels(400, at350=7)
@@ -256,6 +265,10 @@ LEFT_OUT = {
     "the check of batch of loader by cross_entropy, which cannot be replayed": """
         loader = DataLoader(labels(60), 4)
         for y in loader: step(y[net(torch.randn(4, 2))[:, 0].argsort()[:2]])
+        """,
+    "the check of batch of loader by ctc_loss, which cannot be replayed": """
+        loader = DataLoader(torch.tensor([[1, 0, -100]] * 80), 4)
+        for y in loader: F.ctc_loss(torch.zeros(9, 4, 4), y.cuda(), [9] * 4, [1] * 4)
         """,
     "the stream of loader as the job reads it": """
         class Shards(IterableDataset):

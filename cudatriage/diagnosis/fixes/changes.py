@@ -24,6 +24,7 @@ from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Link, Pinpoi
 from cudatriage.report import ProposedChange
 
 _FEW_RECORDS = 3
+_MOST_SPECIAL_IDS = 8  # at the start of a vocabulary, such as padding and "unknown"
 _MOST_KEPT_ROWS = 2  # at the start of a table of positions
 _SAMPLES_PER_CLASS = 20  # after which a class that has not appeared is taken not to occur
 _MOST_SPARE_ROWS, _MOST_SPARE_CLASSES = 1000, 16  # for each that is used
@@ -158,7 +159,40 @@ class Mismatch:
     def extra(self) -> int:
         """How many classes or rows the code adds to its setting, for a purpose of its own."""
         setting = self.setting
-        return 0 if setting is None or setting.counts == "largest" else self.limit - setting.value
+        if setting is None or setting.counts == "largest":
+            return 0
+        return self.limit - setting.value + self.cancelled
+
+    @property
+    def cancelled(self) -> int:
+        """1 where the job takes 1 from a count and a library adds 1, as for "no object"."""
+        is_unchanged = self.setting and self.setting.value == self.limit and self.terms.library
+        return int(bool(is_unchanged and re.search(r"\)\s*-\s*1\b", self.limit_code)))
+
+    @property
+    def limit_code(self) -> str:
+        lines = (each for each in self.pin.limit_origin if each.file.endswith(".py"))
+        return "\n".join(each.code or "" for each in lines)
+
+    @property
+    def is_sized_by_names(self) -> bool:
+        """Whether the job gives transformers its class names, which a `num_labels` would undo."""
+        return self.terms.is_given_label and "id2label" in self.limit_code
+
+    @property
+    def lacks_added_tokens(self) -> bool:
+        """Whether the limit is a tokenizer's `vocab_size`, and the value lies within its length."""
+        is_its_size = bool(self.setting and (self.setting.counted or "").endswith(".vocab_size"))
+        return is_its_size and self.values[-1] < (self.terms.tokenizer_size or 0)
+
+    @property
+    def skips_first_ids(self) -> bool:
+        """Whether the limit counts the values rightly, but their numbers do not start at 0."""
+        setting, low, high = self.setting, self.values[0], self.values[-1]
+        if setting is None or not (setting.is_list or setting.counts in ("distinct", "items")):
+            return False
+        is_few = 0 < low <= _MOST_SPECIAL_IDS and self.extra == 0
+        return is_few and high - low + 1 == self.limit == len(self.values)
 
     @functools.cached_property
     def reserved(self) -> dict[int, str]:
@@ -173,6 +207,10 @@ class Mismatch:
         lacks_0 = self.census is not None and self.census.min == 1
         if self.terms.is_detector or (lacks_0 and self.terms.min == 0):
             found[0] = "which the job keeps for the background"
+        if self.terms.op == "ctc_loss":
+            found.update(dict.fromkeys([0, self.limit - 1], "which may be the loss's blank"))
+        if self.terms.ignored is not None:
+            found[self.terms.ignored] = "which the loss ignores"
         if self.terms.padding_row is not None:
             found[self.terms.padding_row] = "which is the table's padding row"
         return {value: meaning for value, meaning in found.items() if self.takes(value)}
@@ -182,8 +220,10 @@ def raise_limit(found: Mismatch) -> ProposedChange:
     """Make the limit large enough for the largest value."""
     terms, setting = found.terms, found.setting
     needed = max(found.values[-1] + 1, (terms.class_count or 0) if terms.is_label else 0)
+    if terms.is_unknown_token:  # any of the tokenizer's ids may come, as in random masking
+        needed = max(needed, terms.tokenizer_size or 0)
     # Classes that the code adds must stay beyond the real ones.
-    new = needed - min(found.extra, 0)
+    new = needed - min(found.extra, 0) + found.cancelled
     is_by_largest = setting is not None and setting.counts in ("distinct", "largest")
     is_too_low = setting is not None and setting.counts == "largest" and found.limit > setting.value
     change = ProposedChange(
@@ -193,7 +233,11 @@ def raise_limit(found: Mismatch) -> ProposedChange:
     )
     if setting is not None and setting.kind == "count" and found.limit < needed <= setting.value:
         change = ProposedChange("set-limit", _keeping_the_count(found, setting), new)
-    takes_labels = setting is None and terms.is_given_label
+    # Labels that are free to move had better do so, as one more class would stay empty.
+    may_move = terms.is_given_label and not any(_against_shifting(found, -found.values[0]))
+    if found.lacks_added_tokens or (found.skips_first_ids and not may_move):
+        change = ProposedChange("recount", _recounting(found, needed), needed)
+    takes_labels = setting is None and terms.is_given_label and not found.is_sized_by_names
     return dataclasses.replace(
         change,
         objections=tuple(_against_raising(found, needed)),
@@ -211,6 +255,8 @@ def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
             return (
                 f"Add what `{setting.counted}`{at} lacks, so that it gives a size of at least {new}"
             )
+        if setting.counts == "distinct":
+            return f"Make the size{at} the largest id plus 1, or {new}, and not a count"
         return f"Take the size{at} from the largest value in `{setting.counted}` plus 1, or {new}"
     if setting.kind == "default":
         return f"Pass {name}={new}{at}, in place of the default of {setting.value}"
@@ -221,6 +267,18 @@ def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
         f"Raise {name} from {setting.value} to at least {new}"
         f"{'' if setting.typed else at}{void if setting.overwrites else ''}"
     )
+
+
+def _recounting(found: Mismatch, needed: int) -> str:
+    setting, built = found.setting, found.pin.limit_origin[:1]
+    if setting and setting.counted and found.lacks_added_tokens:
+        return (
+            f"Use len({setting.counted.rpartition('.')[0]}) in place of {setting.counted} at "
+            f"{_place(setting)}, which leaves out the tokens that were added"
+        )
+    at = f" at {short_place(built[0])}" if built else ""
+    more = needed - found.limit
+    return f"Add {more} to the size{at}, so that it is the largest id plus 1, or {needed}"
 
 
 def _keeping_the_count(found: Mismatch, setting: LimitSetting) -> str:
@@ -236,6 +294,8 @@ def _keeping_the_count(found: Mismatch, setting: LimitSetting) -> str:
 def _raising_unknown(found: Mismatch, needed: int) -> str:
     terms, built = found.terms, found.pin.limit_origin[:1]
     habits = habits_of(terms.library)
+    if found.is_sized_by_names:
+        return f"Add the missing classes to id2label and label2id, so that each has {needed}"
     if found.has_trained_head and habits.new_head_argument:
         return (
             f"Load the model with {habits.class_count_argument}={needed} and "
@@ -289,18 +349,25 @@ def add_shift(found: Mismatch, amount: int) -> ProposedChange:
     verb = f"Subtract {-amount} from" if amount < 0 else f"Add {amount} to"
     what = "labels" if found.terms.is_label else "ids"
     text = f"{verb} the {what} in {found.terms.dataset}, and in every other split"
-    against = list(_against_moving(found, amount))
-    against += [
-        f"{value} would become {value + amount}, {found.reserved[value + amount]}."
-        for value in found.values
-        if value + amount in found.reserved
-    ][:1]
-    if not found.shows_every_class:
-        against.append("Not all of the data was read, so it may hold a value that cannot move.")
-    if (found.terms.class_count or 0) > found.limit:
-        against.append(f"The dataset lists {found.terms.class_count} classes.")
+    against = list(_against_shifting(found, amount))
     field = str(found.terms.field[0]) if len(found.terms.field) == 1 else None
     return ProposedChange("add-shift", text, amount, objections=tuple(against), target=field)
+
+
+def _against_shifting(found: Mismatch, amount: int) -> Iterator[str]:
+    terms, census, rows = found.terms, found.census, found.values[-1] + 1
+    yield from _against_moving(found, amount)
+    for value in [value for value in found.values if value + amount in found.reserved][:1]:
+        yield f"{value} would become {value + amount}, {found.reserved[value + amount]}."
+    is_a_sequence = census and sum(each.elements for each in census.values) > census.read
+    if terms.is_label and is_a_sequence and rows in (terms.larger_tables or ()):
+        yield f"A table of {rows} rows takes such ids too, and would go on numbering them as now."
+    if found.is_sized_by_names:
+        yield "Each class would get another's name from id2label."
+    if not found.shows_every_class:
+        yield "Not all of the data was read, so it may hold a value that cannot move."
+    if (terms.class_count or 0) > found.limit:
+        yield f"The dataset lists {terms.class_count} classes."
 
 
 def drop_shift(found: Mismatch, origin: Link, amount: int) -> ProposedChange:
@@ -370,7 +437,7 @@ def truncate(found: Mismatch) -> ProposedChange:
         "the input, or lower max_new_tokens"
         if is_generating
         else f"Keep each input within {most} positions: tokenize with truncation=True and "
-        f"max_length={most}"
+        f"max_length={most}, less any tokens that you add afterwards"
         if terms.library
         else f"Cut each input to fit within {most} positions"
     )

@@ -19,11 +19,12 @@ from cudatriage.report import Cause, CauseId, ProposedChange
 
 _BLURRING_OPS = ("upsample", "grid_sampler", "avg_pool")
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
+_MAKE_BUCKETS = ("bucketize", "searchsorted")
 _GIVE_A_DEFAULT = ("get", "find", "get_indexer")
 _WRITE_A_CONSTANT = ("full", "full_like", "fill", "masked_fill", "index_put", "scalar_tensor")
 _MAKES_A_BLANK = re.compile(r"\b(?:new_)?(?:ones|zeros)(?:_like)?\(")
 _MOST_LISTED = 3
-_RAISE_THE_LIMIT = ("set-limit", "size-by-largest")
+_RAISE_THE_LIMIT = ("set-limit", "size-by-largest", "recount")
 
 
 def read_cause(pin: Pinpoint, terms: Terms) -> Cause | None:
@@ -208,6 +209,22 @@ def _written_by_the_job(found: Mismatch) -> Cause | None:
     return _for_a_person("index-logic", summary, fix, f"what {found.value} stands for")
 
 
+def _past_the_last_boundary(found: Mismatch) -> Cause | None:
+    """Boundaries make one bucket more than their number."""
+    terms = found.terms
+    if terms.origin_op not in _MAKE_BUCKETS or found.bad_values != [found.limit] or terms.origin_in:
+        return None
+    summary = (
+        f"The {terms.origin_op} at {terms.origin_at} gives {found.value} for an input past its "
+        "last boundary."
+    )
+    fix = (
+        f"If such inputs are valid, give them a bucket: {_lowered(changes.raise_limit(found).text)}"
+        f". If not, correct {_bad_records(found)}."
+    )
+    return _for_a_person("index-logic", summary, fix, "whether such inputs are valid")
+
+
 def _bad_input(found: Mismatch) -> Cause | None:
     """Arithmetic that suits nearly all of the data is sound, and the rest of the data is not."""
     census, origin, terms = found.census, found.pin.origin, found.terms
@@ -278,13 +295,16 @@ def _wrapped_around(found: Mismatch) -> Cause | None:
 
 def _added_token(found: Mismatch) -> Cause | None:
     terms = found.terms
-    if not _are_tokens(found) or found.value < 0 or not terms.is_resizable_for_it:
+    if found.value < 0 or not (
+        found.lacks_added_tokens or (_are_tokens(found) and terms.is_resizable_for_it)
+    ):
         return None
+    change = changes.raise_limit if found.lacks_added_tokens else changes.resize_embeddings
     summary = (
         f"{terms.which_token} lies just past the {found.limit} that the model knows: it was added "
         "later."
     )
-    return _choice("vocab-mismatch", summary, [changes.resize_embeddings(found)])
+    return _choice("vocab-mismatch", summary, [change(found)])
 
 
 # What all the values show
@@ -382,6 +402,33 @@ def _renumbered_void(found: Mismatch) -> Cause | None:
         f"loss too. If it is a class: {_lowered(raising.text)}."
     )
     return _for_a_person("label-range", summary, fix, "whether 255 is a class", [ignoring, raising])
+
+
+def _one_output(found: Mismatch) -> Cause | None:
+    """A second output would end the crash, and leave any sigmoid or threshold in place."""
+    if found.limit != 1 or found.terms.family != "class-target" or found.bad_values != [1]:
+        return None
+    raising = changes.raise_limit(found)
+    summary = f"The model has one output, but {found.terms.op} needs one for each of two classes."
+    fix = (
+        "To keep one score, use BCEWithLogitsLoss with float labels of the output's shape. To keep "
+        f"this loss: {_lowered(raising.text)}, and predict with argmax. Either way, take any "
+        "sigmoid out of what the loss is given."
+    )
+    return _for_a_person("label-range", summary, fix, "whether one score is meant", [raising])
+
+
+def _named_from_elsewhere(found: Mismatch) -> Cause | None:
+    """transformers takes the number of classes from `id2label`, whatever its keys are."""
+    if not found.is_sized_by_names or found.values[0] <= 0 or found.distinct != found.limit:
+        return None
+    summary = f"The {found.limit} labels run from {found.values[0]} to {found.values[-1]}."
+    fix = (
+        f"Number the classes from 0 to {found.limit - 1} in label2id, in id2label and in the "
+        "labels of every split."
+    )
+    options = ProposedChange("renumber", fix[:-1]), changes.add_shift(found, -found.values[0])
+    return Cause("label-range", summary, fix=fix, changes=options)
 
 
 def _counted_from_elsewhere(found: Mismatch) -> Cause | None:
@@ -600,6 +647,7 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _interpolated,
     _fractions_cast,
     _written_by_the_job,
+    _past_the_last_boundary,
     _bad_input,
     _missing_from_a_mapping,
     _labels_added_up,
@@ -610,6 +658,8 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     _foreground_of_255,
     _void,
     _renumbered_void,
+    _one_output,
+    _named_from_elsewhere,
     _counted_from_elsewhere,
     _damaged_records,
     _meant_for_another_layer,

@@ -173,17 +173,19 @@ def effect(change: ProposedChange, before: Pinpoint, trial: Report) -> str | Non
         return f"{text}; {ignored:,} elements of {change.value} are left out of the loss."
     if before.census and any(each.census.size == before.census.size is not None for each in now):
         text += "; no sample is dropped"
-    return f"{text}; each long sample loses its end." if change.kind == "truncate" else f"{text}."
+    return f"{text}."
 
 
 def consequence(change: ProposedChange) -> str | None:
     """What else the user must see to, which no trial shows."""
-    if change.kind in ("set-limit", "size-by-largest", "resize-embeddings"):
+    if change.kind in ("set-limit", "size-by-largest", "recount", "resize-embeddings"):
         return "A checkpoint from before this change no longer fits the layer that has grown."
     if change.kind in ("add-shift", "drop-shift"):
         return "Each class has a new number. Adapt any code that turns a prediction into a name."
     if change.kind == "ignore-value":
         return f"Your metrics still get {change.value}. Leave it out of them too."
+    if change.kind == "truncate":
+        return "Each long sample loses its end."
     if change.kind == "use-logits":
         return "The outputs are logits, so a threshold of 0.5 on them must become 0."
     return None

@@ -101,12 +101,15 @@ class AnyJob(Adapter):
     def add_settings(self, settings: JobSettings, job: JobObjects, need: Requirement) -> None:
         limit = need.limit
         settings.length_setting = _length_option(need)
-        settings.predicts_tokens = any(
-            isinstance(table, nn.Embedding) and table.num_embeddings == limit
+        tables = [
+            (name.rpartition(".")[2], table.num_embeddings)
             for model in job.instances("Module")
             for name, table in model.named_modules()
-            if TOKEN_TABLE.search(name.rpartition(".")[2])
-        )
+            if isinstance(table, nn.Embedding)
+        ]
+        settings.predicts_tokens = any(TOKEN_TABLE.search(name) for name, n in tables if n == limit)
+        larger = sorted({rows for _, rows in tables if rows > (limit or 0)})
+        settings.larger_tables = tuple(larger[:MOST_LAYERS])
         settings.larger_layers = _larger_layers(job, need)
         if job.modules and isinstance(job.modules[-1], nn.Embedding):
             settings.padding_row = job.modules[-1].padding_idx

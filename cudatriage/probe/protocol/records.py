@@ -141,6 +141,7 @@ class JobSettings:
     resizable: bool = False  # the model has resize_token_embeddings
     # The name and size of each of the model's last layers, or of its tables, that exceed the limit.
     larger_layers: tuple[tuple[str, int], ...] = ()
+    larger_tables: tuple[int, ...] = ()  # the rows of the model's tables that exceed the limit
     padding_row: int | None = None  # the running table's padding_idx
     generation_pad: int | None = None  # pad_token_id, inside generate
     is_decoder_input: bool = False  # the tensor was passed as decoder_input_ids

@@ -37,7 +37,7 @@ _TRUNCATES = re.compile(r"[\[,]\s*\d*\s*:\s*[\w(]|narrow\(.*\b0\s*,[^,]*\)")
 _STARTS_AT_A_VARIABLE = re.compile(r"[\[,]\s*[A-Za-z_][^\[\],:]*:[^\[\]]*\]")
 _NO_SIZES = ("dim", "fill_value", "step")
 # Their rules are more than a range.
-_NOT_A_RANGE = ("ctc_loss", "multilabel_margin_loss", "multinomial")
+_NOT_A_RANGE = ("multilabel_margin_loss", "multinomial")
 _UNKNOWN: Any = object()  # in place of a tensor that the log cannot account for
 
 
@@ -266,6 +266,9 @@ class Cutter:
 def is_replayable(ref: Ref, op: str, need: Requirement) -> bool:
     """Whether a check is a plain range, on a tensor that needs neither weights nor chance."""
     is_range = need.total is None and need.family != "size-mismatch" and op not in _NOT_A_RANGE
+    if op == "ctc_loss" and need.tensor.dim() > 1:
+        # It skips each row's padding, so it is a range only where that is seen to be the blank.
+        is_range = bool((need.tensor == 0).any()) and need.on(need.tensor).bad.equal(need.bad)
     return is_range and not isinstance(need, KernelRequirement) and not ref.lineage.is_opaque
 
 

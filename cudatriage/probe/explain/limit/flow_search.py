@@ -146,6 +146,8 @@ class FlowSearch:
         if goal.is_size and is_distinct(node):
             return counted(scope, node, node, goal.value)
         owner = scope.peek(node.value)
+        if node.attr == "vocab_size" and not goal.path and hasattr(type(owner), "add_tokens"):
+            return counted(scope, node, node, goal.value)  # a tokenizer's, which no config decides
         getter = inspect.getattr_static(type(owner), node.attr, None)
         if type(getter) is property and (inner := scope_of(getter, scope.moved_to(node))):
             return self._returned(dataclasses.replace(inner, names={"self": owner}), goal)

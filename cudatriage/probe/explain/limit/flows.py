@@ -112,7 +112,7 @@ def counted(
 
 
 def is_distinct(node: ast.expr) -> bool:
-    return bool(_DISTINCT.search(ast.unparse(node)))
+    return isinstance(node, ast.SetComp) or bool(_DISTINCT.search(ast.unparse(node)))
 
 
 def _beneath_distinct(node: ast.expr) -> ast.expr:

@@ -54,8 +54,10 @@ FOUND = {
         """
         def ctc(y, sizes): F.ctc_loss(torch.zeros(9, len(sizes), 4), y.cuda(), [9] * 4, sizes)
         rows = [torch.tensor([1, 4 if n == 70 else 2, 3][: 2 + n % 2]) for n in range(80)]
-        for y in DataLoader(rows, 4, collate_fn=torch.cat): ctc(y, [2, 3] * 2)
-        for y in DataLoader(nn.utils.rnn.pad_sequence(rows, True), 4): ctc(y, [2, 3] * 2)
+        join = lambda rows: (torch.cat(rows), list(map(len, rows)))
+        for y, sizes in DataLoader(rows, 4, collate_fn=join): ctc(y, sizes)
+        padded = nn.utils.rnn.pad_sequence(rows, True)
+        for y in DataLoader(padded, 4): ctc(y, (y > 0).sum(1).tolist())
         """,
         [[70], [70]],
     ),

@@ -134,21 +134,20 @@ def _size_by_largest(edit: Edit) -> EditedJob:
 
 
 def _recount(edit: Edit) -> EditedJob:
-    """Count a tokenizer's added tokens too, or add to the count that is nearest to the layer."""
-    setting = edit.setting
+    """Count a tokenizer's added tokens too, or add to the size as near to the layer as can be."""
+    setting, more = edit.setting, (edit.change.value or 0) - (edit.pin.limit or 0)
+    own = setting.counted or setting.name or ""
     for link in (each for each in edit.pin.limit_origin if each.file.endswith(".py")):
         source, line = edit.source_at(link)
-        nodes = source.on_line(line, ast.expr)
-        for node in (each for each in nodes if ast.unparse(each) == setting.counted):
-            if isinstance(node, ast.Attribute) and node.attr == "vocab_size":
+        if own.endswith(".vocab_size") and setting.kind == "count":
+            for node in (n for n in source.on_line(line, ast.Attribute) if ast.unparse(n) == own):
                 return source.replacing(node, f"len({source.text(node.value)})")
-        counts = [n for n in nodes if isinstance(n, ast.Call) and name_of(n) in ("len", "nunique")]
-        if counts and not (setting.counted or "").endswith(".vocab_size"):
-            named = [each for each in counts if (setting.counted or "") in ast.unparse(each)]
-            count = the_one(named or counts, "the count")
-            more = (edit.change.value or 0) - setting.value
-            return _with_sum(source, count, f"{source.text(count)} + {more}")
-    raise CannotEdit("The count that decides the limit was not found.")
+            continue
+        tables = (call.args[0] for call in source.calls("Embedding", line=line) if call.args)
+        if sizes := list(tables) or list[ast.expr](source.calls("len", "nunique", line=line)):
+            size = the_one([n for n in sizes if own in ast.unparse(n)] or sizes, "the size")
+            return _with_sum(source, size, f"{source.text(size)} + {more}")
+    raise CannotEdit("The size that decides the limit was not found.")
 
 
 def _with_sum(source: PythonSource, node: ast.expr, new: str) -> EditedJob:

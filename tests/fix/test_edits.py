@@ -16,7 +16,9 @@ def edited(folder, text, kind, value=None, line=1, target=None, name="train.py",
     path.write_bytes(text.encode())
     site = Frame(str(path), line)
     setting = setting and LimitSetting(file=str(path), line=line, **setting)
-    pin = Pinpoint(op="cross_entropy", site=site, limit_origin=(site,), limit_setting=setting)
+    pin = Pinpoint(
+        op="cross_entropy", limit=4, site=site, limit_origin=(site,), limit_setting=setting
+    )
     change = ProposedChange(kind, "", value, site, target=target)
     return written(Edit(EditedJob(("python", name)), change, pin, (site,), False))
 

@@ -33,6 +33,7 @@ nn.Embedding(16, 2)(torch.arange({length}))
 """
 BUCKETS = "nn.Embedding(4, 2)(torch.bucketize(y, edges)); y = y.long() * 0"
 PAIRS = "[i % 4 + 1, (i + 1) % 4 + 1]"
+COLUMNS = "nn.Embedding(3 + 30, 2)(y + offsets); y = y[:, 0]"
 MASKS = "torch.tensor([0, 255 if i == 9 else 1])"
 FOLDERS = "rows.classes = ['.ipynb_checkpoints', *'abcd']"
 SPLITS = "rows.classes = list('abcde'); train = Rows(); train.classes = list('{}')"
@@ -95,6 +96,31 @@ CASES = {
         classifier("i / 399", "edges = torch.tensor([0.2, 0.4, 0.6, 0.99])", BUCKETS),
         "give them a bucket: raise num_embeddings from 4 to at least 5",
         ("Embedding(4", "Embedding(5"),
+    ),
+    "a setting that decides the ids too": (
+        classifier("i % num_classes + 1", step="nn.Embedding(num_classes, 2, 0)(y); y *= 0"),
+        "Add 1 to the size at train.py:",
+        ("Embedding(num_classes", "Embedding(num_classes + 1"),
+    ),
+    "a word that the vocabulary lacks": (
+        classifier("known.get(i % 4, -1)", "known = {0: 0, 1: 1, 2: 2}", "nn.Embedding(3, 2)(y)"),
+        "use 3 in place of -1, and give the table 4 rows",
+        ("-1)", "0)"),
+    ),
+    "columns that share one table": (
+        classifier("[i % 3, i % 31]", "offsets = torch.tensor([0, 3])", COLUMNS),
+        "Size each column by its largest id plus 1",
+        ("3 + 30", "3 + 31"),
+    ),
+    "lengths as positions": (
+        "for n in DataLoader([1, 2, 3, 4] * 20, 8):\n    torch.ones(8, 4)[torch.arange(8), n]",
+        "subtract 1 where you index with them",
+        ("(8), n]", "(8), n - 1]"),
+    ),
+    "rows without a match": (
+        classifier("0", step="y = torch.arange(len(y))"),
+        "Give each row's match a column",
+        ("Rows(), 4", "Rows(), 8"),
     ),
     "one output for two classes": (
         classifier("i % 2", "num_classes = 1"),
@@ -240,7 +266,7 @@ MODELS = {
     "blocks of one text": (
         "model = T.GPT2Model(T.GPT2Config(vocab_size=9, n_positions=8, n_embd=4, n_head=1))\n"
         "for ids in DataLoader(torch.arange(120).remainder(9).view(-1, 12), 2): model(ids)",
-        "Lower to 8 the length that every sample is cut or padded to",
+        "every sample is cut or padded to, so that the model gets 8 positions",
         ("-1, 12", "-1, 8"),
     ),
     "labels padded with -1": (
@@ -327,3 +353,14 @@ def test_positions_that_count_from_1_are_no_long_input(tmp_path):
 def test_more_classes_is_not_sure_advice_until_the_dataset_has_been_read(tmp_path):
     cause = advice(tmp_path, "F.cross_entropy(torch.zeros(2, 4), torch.tensor([1, 4]))").cause
     assert cause.open_question and cause.fix.startswith("Only this batch was seen")
+
+
+def test_padding_beside_another_ignored_value_is_no_damaged_record(tmp_path):
+    source = """
+rows = [torch.arange(2 + n % 3) for n in range(200)]
+for y in DataLoader(rows, 4, collate_fn=lambda b: nn.utils.rnn.pad_sequence(b, True, -1)):
+    F.cross_entropy(torch.zeros(4, 4, y.size(1)), y, ignore_index=0)
+"""
+    cause = advice(tmp_path, source).cause
+    assert cause.summary == "The batch is padded with -1, but the loss ignores 0."
+    assert cause.open_question == "whether 0 is a class"

@@ -144,7 +144,7 @@ def test_removing_a_shift_is_advised_only_where_the_top_label_would_fit(tmp_path
 
 def test_pixels_where_fractions_belong(tmp_path):
     source = loaded("torch.tensor([0.2, 0.7, 310.0])", "torch.zeros(13)[(x * 13).long()]", "x")
-    assert traced(tmp_path, source).cause.summary == "The data in sample 2 is malformed."
+    assert traced(tmp_path, source).cause.summary == "The data in sample 2 does not fit this op."
 
 
 @pytest.mark.parametrize(

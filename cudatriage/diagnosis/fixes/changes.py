@@ -20,6 +20,7 @@ from cudatriage.diagnosis.fixes.mismatch import Mismatch
 from cudatriage.probe.protocol.pinpoint import Frame, LimitSetting, Link
 from cudatriage.report import ProposedChange
 
+_GIVES_A_SIZE = re.compile(r"\b(?:Embedding|len|nunique)\(")
 _MOST_SPARE_ROWS, _MOST_SPARE_CLASSES = 1000, 16  # for each that is used
 
 
@@ -78,7 +79,8 @@ def _raising(found: Mismatch, setting: LimitSetting, new: int) -> str:
 
 
 def _recounting(found: Mismatch, needed: int) -> str:
-    setting, built = found.setting, found.pin.limit_origin[:1]
+    setting, lines = found.setting, found.pin.limit_origin
+    built = [each for each in lines if _GIVES_A_SIZE.search(each.code or "")] or lines
     if setting and setting.counted and found.lacks_added_tokens:
         return (
             f"Use len({setting.counted.rpartition('.')[0]}) in place of {setting.counted} at "

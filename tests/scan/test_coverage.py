@@ -410,6 +410,7 @@ CLEAN = {
         table = torch.ones(1000).cuda()
         for y in DataLoader(labels(80), 4):
             step(y)
+            table[(torch.rand(4) * 1000).long()], torch.rand(4).log().sigmoid().multinomial(1)
             table[torch.randint(1000, (4,))], table[numpy.random.randint(0, 1000, 4)]
             while random.randint(0, 9) in (0, 9): pass
             with torch.device("meta"): assert torch.randint(3, (2,)).is_meta
@@ -622,6 +623,7 @@ def test_a_loss_that_only_a_late_step_calls_is_reached(tmp_path, case):
         "torch.randint(1, 5001, (4,))",
         "torch.tensor(numpy.random.randint(5001, size=4))",
         "torch.tensor([random.randint(0, 5000)])",
+        "(torch.rand(4) * 5000).ceil().long()",
     ],
 )
 def test_a_real_step_draws_the_highest_random_index(tmp_path, draw):

@@ -18,7 +18,10 @@ class Relabel:
     def train_on(self, y):
         y = y.clone(); y[y == 0] = self.stage; step(y)
 relabel = Relabel()
-rows = [dict(y=y, fine=z) for y, z in zip(labels(120), labels(120, at2=0, at110=7))]
+class Rows(TensorDataset):
+    shift = 0
+    def __getitem__(self, i): return dict(y=self.tensors[0][i] + self.shift, fine=7 * (i == 110))
+rows = Rows(labels(120))
 plan = ["y"] * 20 + ["fine"] * 10
 for n, (batch, key) in enumerate(zip(DataLoader(rows, 4), plan)):
     y = batch["y"].cuda(); scores = net(torch.ones(4, 2))
@@ -34,6 +37,9 @@ SCHEDULES = {
     "kept = round(3 - n / 50); F.cross_entropy(scores[:, :kept], y)": 2,
     "F.binary_cross_entropy(scores[:, 0].sigmoid(), (y > 0) * (1.0 + n // 25))": 2,
     "step(y); torch.zeros(28).cuda().index_fill_(0, torch.arange(2).cuda() + n, 1)": 28,
+    "rows.shift = n // 25; step(y)": 3,
+    "step(y)\nif n == 25: rows.shift = 1": 3,
+    "if n == 25: net = nn.Linear(2, 2)\nstep(y)": 2,
     "step(batch[key])": 7,
     "name = ['y', 'fine'][n >= 20]; step(batch[name])": 7,
     "step(batch['fine'] if key != 'y' else y)": 7,
@@ -55,7 +61,7 @@ def test_a_schedule_that_outlasts_the_steps_is_left_out(tmp_path):
     status, report = scanned(tmp_path, job("step(y + n // 25)", 0))
     assert (status, listed(report)) == (3, [[]])
     assert report["audit"]["left_out"] == [
-        "the data that train.py:36 uses, which only later steps reach"
+        "the data that train.py:39 uses, which only later steps reach"
     ]
 
 
@@ -80,3 +86,17 @@ for at in range(2): twins[n % 2](y // 2 + at)
 """
     status, report = scanned(tmp_path, job(body, 0))
     assert (status, report["audit"]["left_out"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("keeping", "status"),
+    [("count += 1", 3), ("count = count + 1", 3), ("count = count if n else count + 1", 0)],
+)
+def test_an_index_from_a_tensor_that_each_step_rewrites_is_left_out(tmp_path, keeping, status):
+    source = f"""
+        table, count = nn.Embedding(3, 2), torch.zeros(1, dtype=torch.long).cuda()
+        for n, y in enumerate(DataLoader(labels(4000), 4)):
+            step(y); table(count // 100)
+            {keeping}
+    """
+    assert scanned(tmp_path, source)[0] == status

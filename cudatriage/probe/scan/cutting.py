@@ -108,14 +108,25 @@ class Cutter:
 
     def ops_behind(self, ref: Ref) -> Iterator[tuple[str | None, int, str]]:
         """The file, line and name of each op that leads to a tensor, back to the model's output."""
-        waiting, seen = [ref], set[int]()
-        for each in waiting:
+        for each in self._tensors_behind(ref):
             if entry := each.version.entered:  # from Python's numbers
                 yield entry.file, entry.line, "lift_fresh"
-            for record in (record for record in self._records(each) if record.serial not in seen):
-                seen.add(record.serial)
-                waiting += (given for _, given in refs_in(record.arguments))
+            for record in self._records(each):
                 yield record.site.file, record.site.line, traits(record.op).name
+
+    def earlier_writes(self, ref: Ref) -> frozenset[int]:
+        """The ops of earlier steps whose results lead to a tensor, as a counter's increments do."""
+        writers = (each.version.writer for each in self._tensors_behind(ref))
+        records = filter(None, (writer() for writer in writers if writer))
+        return frozenset(each.serial for each in records if each.serial <= self._began)
+
+    def _tensors_behind(self, ref: Ref) -> list[Ref]:
+        found, seen = [ref], set[int]()
+        for record in (record for each in found for record in self._records(each)):
+            if record.serial not in seen:
+                seen.add(record.serial)
+                found += (given for _, given in refs_in(record.arguments))
+        return found
 
     def _limit(self, limit: int, operand: Ref) -> list[_SeenSize]:
         """The size that a limit follows, if any. A graph's node count does, unlike a table's."""

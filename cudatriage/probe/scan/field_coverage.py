@@ -67,7 +67,8 @@ class Coverage:
         for check in (c for recording in recordings for c in recording.checks if c.is_from_python):
             made[check.key].append(check)
         for first, *later in made.values():
-            if _counts_up([each.need.tensor for each in (first, *later)]):
+            is_kept_up = len({each.earlier_writes for each in later}) > 1  # by every step anew
+            if is_kept_up or _counts_up([each.need.tensor for each in (first, *later)]):
                 self._changing.add(first.op)
             elif not all(equal(first.need.tensor, each.need.tensor) for each in later):
                 self._through_python[first.op] = first.need.family in _TAKE_DATA

@@ -16,7 +16,8 @@ from .. import torch_compat
 from ..thread_state import in_loader, state
 
 _SPLITS = (Tensor.split, torch.split, Tensor.chunk, torch.chunk)
-_RANDINT = inspect.unwrap(torch.randint)  # from under the CPU fallback's wrapper
+# From under the CPU fallback's wrappers.
+_DRAWS = [inspect.unwrap(getattr(torch, name)) for name in ("randint", "rand", "rand_like")]
 _SELECTS = (Tensor.index_select, torch.index_select)
 
 
@@ -28,7 +29,7 @@ class IndexingMode(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.on_index: Callable[[Tensor, Any], Any] | None = None
-        self.on_randint: Callable[..., Any] | None = None  # gets the function and its arguments
+        self.on_draw: Callable[..., Any] | None = None  # gets the function and its arguments
 
     @functools.cache  # noqa: B019  # there is one, which lasts as long as the process
     def start(self) -> None:
@@ -39,8 +40,8 @@ class IndexingMode(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.__getitem__ and not (state.ours or in_loader()):
             return (self.on_index or indexed)(*args)
-        if func is _RANDINT and self.on_randint is not None:
-            return self.on_randint(func, *args, **(kwargs or {}))
+        if func in _DRAWS and self.on_draw is not None:
+            return self.on_draw(func, *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if self.on_index is None or state.ours or in_loader():
             return result

@@ -144,7 +144,8 @@ class LateCode:
         dealt = schedules.dealt_by(repeated, scope)
         for branch in step_branches.late_branches(scope, since, dealt):
             for node in step_branches.written_variables(branch):
-                if self._fields_in(value := scope.peek(node)) and is_integer(value):
+                holds_ids = self._fields_in(value := scope.peek(node)) and is_integer(value)
+                if holds_ids or schedules.is_part_of_a_dataset(node, scope):
                     yield Unreached(scope.file, node.lineno, branch)
             for node in expressions(branch, scope):
                 place = Unreached(scope.file, node.lineno, branch)

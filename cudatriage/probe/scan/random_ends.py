@@ -1,4 +1,4 @@
-"""Has a real step draw the ends of its random integers, which a few steps would seldom meet.
+"""Has a real step draw the ends of its random numbers, which a few steps would seldom meet.
 
     t = torch.randint(1, T + 1, (batch,))
     noise_levels[t]                        # fails once in T draws
@@ -23,6 +23,8 @@ from ..context.stack import is_user, job_stack
 from ..replacing import Function, after_import, replace_function
 from ..thread_state import in_loader, state, unobserved
 
+NEAR_THE_END = 1e-4  # of `rand`; an exact 0 is so rare that many a sound job takes its log
+
 
 class RandomEnds:
     def __init__(self, is_in_step: Callable[[], bool]) -> None:
@@ -39,17 +41,23 @@ class RandomEnds:
         cover(0, random)
         after_import("numpy.random", functools.partial(cover, 1))
 
-    def draw(self, beyond: int, randint: Function, /, *args: Any, **options: Any) -> Any:
-        """Call a `randint`, whose upper bound lies `beyond` past its highest value."""
-        drawn = randint(*args, **options)
+    def draw(self, beyond: int, function: Function, /, *args: Any, **options: Any) -> Any:
+        """Call `rand`, or a `randint` whose upper bound lies `beyond` past its highest value."""
+        drawn = function(*args, **options)
         if state.ours or in_loader() or not self._is_in_step():
             return drawn
-        caller, bounds = job_stack()[0], _bounds(args, options)
+        caller = job_stack()[0]
+        ends: tuple[float, float] | None = None
+        if function.__name__ != "randint":
+            is_precise = drawn.dtype in (torch.float32, torch.float64)
+            ends = (1 - NEAR_THE_END, NEAR_THE_END) if is_precise else None
+        elif bounds := _bounds(args, options):
+            ends = bounds[1] - beyond, bounds[0]
         place = caller.f_code, caller.f_lasti
         self._draws[place] += 1
-        if self._draws[place] > 2 or bounds is None or not is_user(caller):
+        if self._draws[place] > 2 or ends is None or not is_user(caller):
             return drawn
-        return _beginning_with(drawn, bounds[1] - beyond if self._draws[place] == 1 else bounds[0])
+        return _beginning_with(drawn, ends[self._draws[place] - 1])
 
 
 def _bounds(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int, int] | None:
@@ -61,7 +69,7 @@ def _bounds(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int, int] |
     return (0, numbers[0]) if len(numbers) == 1 else (numbers[0], numbers[1])
 
 
-def _beginning_with(drawn: Any, end: int) -> Any:
+def _beginning_with(drawn: Any, end: float) -> Any:
     if not hasattr(drawn, "shape") or not hasattr(drawn, "__setitem__"):
         return type(drawn)(end)
     if all(drawn.shape):

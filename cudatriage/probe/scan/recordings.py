@@ -57,6 +57,7 @@ class MetCheck:
     is_replayable: bool  # in principle, even if no recipe could be cut for it
     is_soft: bool  # the job may pass all the same, as where a NaN is masked further on
     is_from_python: bool  # no logged op leads to it from a batch or from weights
+    earlier_writes: frozenset[int]  # then, the ops of earlier steps that do
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -249,6 +250,7 @@ class BatchFollower:
         argument = batch.cutter.cut(ref, op, need, self._ref_of(operand)) if in_use else None
         if supply and in_use and (mask := batch.cutter.cut_any(ref, need)):
             argument = dataclasses.replace(mask, supply=supply)
+        is_from_python = not fields and not lineage.is_opaque
         check = MetCheck(
             key=key,
             op=op,
@@ -259,7 +261,8 @@ class BatchFollower:
             carried=frozenset(path for _, path in lineage.carried),
             is_replayable=is_replayable(ref, op, need),
             is_soft=is_soft,
-            is_from_python=not fields and not lineage.is_opaque,
+            is_from_python=is_from_python,
+            earlier_writes=batch.cutter.earlier_writes(ref) if is_from_python else frozenset(),
         )
         batch.checks.append(check)
 

@@ -22,11 +22,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..context.job_objects import is_a
 from ..data.syntax import called_name, op_name, targets_of, value_of, word
 from ..explain.limit.scopes import FUNCTIONS, CodeMoment, ancestors, own_nodes
 from .changing_conditions import arguments_for, computed_from, counters_of, mentions, owner_of
 
-_DRAWS = {"choice", "randint", "randrange"}
+_DRAWS = {"choice", "choices", "randint", "randrange", "random"}
 _PLAIN = (int, float, str, bool)
 _MAKES_A_TENSOR = re.compile(r"(?:\w*_)?tensor|\w*Tensor|from_numpy")
 _SPELLINGS = re.compile(r"^new_|_like$|_$|^r(?=sub)")
@@ -58,9 +59,21 @@ def uses(repeated: Any, scope: CodeMoment) -> Iterator[Use]:
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
             yield from _choices(node, scope) if mentions(node.slice, drawn) else ()
         elif any(mentions(each, counts) for each in _numbers_of(node)):
+            if _changes_a_dataset(node, scope):
+                yield Use(node, ANY_OP)
             made = value_of(node) if isinstance(node, ast.AugAssign) else node
             is_write = isinstance(node, ast.Assign)
             yield Use(node, "lift_fresh" if is_write else plain_op_name(op_name(made or node)))
+
+
+def _changes_a_dataset(node: ast.AST, scope: CodeMoment) -> bool:
+    part = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "func", None)
+    return is_part_of_a_dataset(part, scope)
+
+
+def is_part_of_a_dataset(node: Any, scope: CodeMoment) -> bool:
+    """Whether it is one of a dataset's attributes or methods, as `rows.level` is."""
+    return isinstance(node, ast.Attribute) and is_a(scope.peek(node.value), "Dataset")
 
 
 def _numbers_of(node: ast.AST) -> list[ast.expr]:
@@ -69,7 +82,7 @@ def _numbers_of(node: ast.AST) -> list[ast.expr]:
         return [node.left, node.right]
     if isinstance(node, ast.Call):
         return [*node.args, *(each.value for each in node.keywords)]
-    is_write = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
+    is_write = isinstance(node, ast.Assign) and not isinstance(node.targets[0], ast.Name)
     return [node.value] if is_write or isinstance(node, ast.AugAssign) else []  # type: ignore[attr-defined]
 
 

@@ -109,8 +109,10 @@ def _is_over_a_loader(loop: ast.For, scope: CodeMoment) -> bool:
 
 
 def may_meet_a_check(call: ast.Call, scope: CodeMoment, depth: int = DEEPEST_CALL) -> bool:
-    """Whether a call leads to a loss that takes labels, or to a module with a table."""
+    """Whether a call leads to a loss that takes labels, a module with a table or a new layer."""
     callee, inner = callee_of(call, scope), entered_by(call, scope)
+    if callee is nn.Linear or callee is nn.Embedding:
+        return True
     is_module = isinstance(callee, nn.Module)
     if is_module and any(isinstance(each, _CHECKED_MODULES) for each in callee.modules()):
         return True

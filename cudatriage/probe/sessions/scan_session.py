@@ -124,7 +124,7 @@ class ScanSession(Session):
         self._own_batches.install()
         ends = RandomEnds(lambda: self._follower.latest is not None)
         ends.cover_python()
-        self._follower.indexing.on_randint = functools.partial(ends.draw, 1)
+        self._follower.indexing.on_draw = functools.partial(ends.draw, 1)
         atexit.register(self._scan_what_is_left)
         settings = self.process.settings
         # The trial of a fix must show a real step to pass, and its job has run here before.

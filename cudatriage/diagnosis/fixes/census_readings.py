@@ -4,8 +4,7 @@ import dataclasses
 
 from cudatriage.diagnosis.causes.library_habits import habits_of
 from cudatriage.diagnosis.fixes import changes
-from cudatriage.diagnosis.fixes.mismatch import Mismatch
-from cudatriage.diagnosis.fixes.phrases import (
+from cudatriage.diagnosis.fixes.cause_texts import (
     are_given,
     are_tokens,
     bad_records,
@@ -15,6 +14,7 @@ from cudatriage.diagnosis.fixes.phrases import (
     how_much_was_read,
     lowered,
 )
+from cudatriage.diagnosis.fixes.mismatch import Mismatch
 from cudatriage.probe.protocol.census import FileDifference
 from cudatriage.report import Cause, ProposedChange
 

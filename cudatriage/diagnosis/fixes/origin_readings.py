@@ -4,8 +4,7 @@ import re
 
 from cudatriage.diagnosis.causes.cause_facts import short_place
 from cudatriage.diagnosis.fixes import changes
-from cudatriage.diagnosis.fixes.mismatch import Mismatch
-from cudatriage.diagnosis.fixes.phrases import (
+from cudatriage.diagnosis.fixes.cause_texts import (
     are_given,
     are_tokens,
     bad_records,
@@ -15,6 +14,7 @@ from cudatriage.diagnosis.fixes.phrases import (
     lowered,
     record,
 )
+from cudatriage.diagnosis.fixes.mismatch import Mismatch
 from cudatriage.probe.protocol.pinpoint import NAN_AS_INTEGER, Frame
 from cudatriage.report import Cause, ProposedChange
 

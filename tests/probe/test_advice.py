@@ -364,3 +364,30 @@ for y in DataLoader(rows, 4, collate_fn=lambda b: nn.utils.rnn.pad_sequence(b, T
     cause = advice(tmp_path, source).cause
     assert cause.summary == "The batch is padded with -1, but the loss ignores 0."
     assert cause.open_question == "whether 0 is a class"
+
+
+TRAINED_ON = "train_loader = DataLoader(torch.arange(400) % 4, 8)"
+OTHER_HEAD = "model = nn.ModuleDict(dict(colour=nn.Linear(9, 4), shape=nn.Linear(9, 5)))"
+OTHER_TABLE = "model = nn.ModuleDict(dict(users=nn.Embedding(50, 2), films=nn.Embedding(80, 2)))"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (classifier("i % 4 + i // 200"), "only in the part of the data that holds sample 203"),
+        (classifier("[i % 4 + i // 200] * 2"), "only in the part of the data"),
+        (classifier("i % 4 + 1", TRAINED_ON), "subtract 1 from the labels only in rows"),
+        (classifier("i % 3 + 4", TRAINED_ON), "If rows is meant to hold unseen classes"),
+        (classifier("i % 5", OTHER_HEAD), "If they are meant for `shape`"),
+        (classifier("i % 77", OTHER_TABLE, "model.users(y); y *= 0"), "meant for `films`"),
+    ],
+)
+def test_a_larger_layer_is_no_sure_advice_where_it_would_hide_a_mix_up(tmp_path, source, words):
+    cause = advice(tmp_path, source).cause
+    assert cause.open_question and words in cause.fix
+
+
+@pytest.mark.parametrize("label", ["i // 80", "i % 4 if i < 320 else 4"])
+def test_a_class_that_is_only_stored_last_is_a_class(tmp_path, label):
+    cause = advice(tmp_path, classifier(label)).cause
+    assert not cause.open_question and cause.fix.startswith("Raise num_classes from 4")

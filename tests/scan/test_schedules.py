@@ -100,3 +100,49 @@ def test_an_index_from_a_tensor_that_each_step_rewrites_is_left_out(tmp_path, ke
             {keeping}
     """
     assert scanned(tmp_path, source)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("y = y + self.calls // 250", 3),
+        ("if self.calls > 250: y = y + 1", 3),
+        ("if self.calls % 50 == 0: print(self.calls)", 0),
+    ],
+)
+def test_a_collate_function_that_goes_by_its_calls_is_left_out(tmp_path, line, status):
+    source = f"""
+        class Collate:
+            calls = 0
+            def __call__(self, rows):
+                self.calls += 1
+                y = torch.stack(rows)
+                {line}
+                return y
+        loader = DataLoader(labels(400), 4, collate_fn=Collate())
+        for epoch in range(3):
+            for y in loader: step(y)
+    """
+    assert scanned(tmp_path, source)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [
+        ("table(torch.arange(len(kept)))", 3),
+        ("add_positions(torch.cat(kept))", 3),
+        ("rows = torch.cat(kept); rows[torch.arange(len(rows))]", 0),
+        ("nn.Embedding(400, 3)(torch.arange(len(torch.cat(kept))))", 0),
+        ("for n in range(1, 50): add_positions(net(torch.ones(n, 2)))", 0),
+    ],
+)
+def test_positions_for_what_a_cut_loop_collected_are_left_out(tmp_path, after, status):
+    source = f"""
+        table, kept = nn.Embedding(50, 3), []
+        def add_positions(rows):
+            return rows + table(torch.arange(rows.size(0)))
+        for y in DataLoader(labels(400), 4):
+            step(y); kept.append(net(y[:, None].repeat(1, 2).float()))
+        {after}
+    """
+    assert scanned(tmp_path, source)[0] == status

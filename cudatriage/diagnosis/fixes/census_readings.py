@@ -15,7 +15,7 @@ from cudatriage.diagnosis.fixes.cause_texts import (
     lowered,
 )
 from cudatriage.diagnosis.fixes.mismatch import Mismatch
-from cudatriage.probe.protocol.census import FileDifference
+from cudatriage.probe.protocol.census import FileDifference, Split
 from cudatriage.report import Cause, ProposedChange
 
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
@@ -224,11 +224,13 @@ def meant_for_another_layer(found: Mismatch) -> Cause | None:
     A larger limit would end the crash all the same, and train the wrong layer.
     """
     terms, needed = found.terms, found.values[-1] + 1
-    # A few of a head's last classes may never occur.
-    most = needed + needed // 5 if terms.is_label else needed
+    # A few of the last classes or rows may never occur.
+    most = needed + needed // (5 if terms.is_label else 20)
     fitting = ((size, name) for name, size in terms.larger_layers or () if needed <= size <= most)
     size, name = min(fitting, default=(0, None))
-    if name is None or not are_given(found) or found.values[0] < 0 or needed <= found.limit + 1:
+    if name is None or not are_given(found) or found.values[0] < 0:
+        return None
+    if needed <= found.limit + 1 and not (terms.is_label and size == found.distinct == needed):
         return None
     if not found.shows_every_class or are_tokens(found):
         return None
@@ -259,6 +261,51 @@ def one_for_each_sample(found: Mismatch) -> Cause | None:
         f"sample is a class: {lowered(raising.text)}."
     )
     return for_a_person("label-range", summary, fix, "whether those are the labels", [raising])
+
+
+def parts_differ(found: Mismatch) -> Cause | None:
+    """Some of the labels count from 1, and the rest from 0. One more class would blend them."""
+    census, limit = found.census, found.limit
+    if census is None or not found.terms.is_given_label or found.bad_values != [limit]:
+        return None
+    if census.mixes_numberings and census.first_bad:
+        own = f"the part of the data that holds sample {census.first_bad[0].sample}"
+        theirs = "the rest"
+    elif census.min == 1 and census.distinct == limit and (other := _fitting_split(found)):
+        own, theirs = census.name or "this split", other.name or "another split"
+    else:
+        return None
+    raising = changes.raise_limit(found)
+    summary = f"The labels run from 1 to {limit} in {own}, and from 0 to {limit - 1} in {theirs}."
+    fix = (
+        f"If both have the same {limit} classes, subtract 1 from the labels only in {own}. If "
+        f"each number already means the same in both: {lowered(raising.text)}."
+    )
+    return for_a_person("label-range", summary, fix, "how each part is numbered", [raising])
+
+
+def other_classes(found: Mismatch) -> Cause | None:
+    """A split shares no class with the one that fits, as in re-identification."""
+    census, other = found.census, _fitting_split(found)
+    if census is None or other is None or not found.terms.is_given_label:
+        return None
+    if (census.min or 0) < found.limit or (census.distinct or 0) < 2:
+        return None
+    own, theirs = census.name or "this split", other.name or "another split"
+    raising = changes.raise_limit(found)
+    summary = f"The labels of {own}, {census.min} to {census.max}, never occur in {theirs}."
+    fix = (
+        f"If {own} is meant to hold unseen classes, leave this loss out there, and compare "
+        "features instead. If it was split off from data that is sorted by class, shuffle before "
+        f"you split. To train on these classes too: {lowered(raising.text)}."
+    )
+    return for_a_person("label-range", summary, fix, "whether these classes are trained", [raising])
+
+
+def _fitting_split(found: Mismatch) -> Split | None:
+    """Another split, whose values run from 0 to the last that the op takes."""
+    fits = (0, found.limit - 1)
+    return next((each for each in found.splits[1:] if (each.min, each.max) == fits), None)
 
 
 def splits_differ(found: Mismatch) -> Cause | None:

@@ -97,6 +97,8 @@ _READINGS: Sequence[Callable[[Mismatch], Cause | None]] = (
     census_readings.damaged_records,
     census_readings.meant_for_another_layer,
     census_readings.one_for_each_sample,
+    census_readings.parts_differ,
+    census_readings.other_classes,
     census_readings.splits_differ,
     census_readings.gaps,
     census_readings.too_few,

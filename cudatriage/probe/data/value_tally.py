@@ -18,6 +18,7 @@ from ..history.field_ranges import KEPT_AT_EACH_END, ValueCounts, add_counts, co
 from ..libraries.adapters import ask
 from ..protocol.census import CensusSample, CensusValue, FileDifference, Split
 from ..protocol.debug_log import tolerated
+from .numbering import Numbering
 from .sample_reads import source_to_list
 
 MOST_LISTED, MOST_OF_A_SAMPLE = 10, 20
@@ -46,10 +47,14 @@ class ValueTally:
     stored: dict[int, int | None] = field(default_factory=dict)  # the largest value in a file
     differences: tuple[FileDifference, ...] = ()
 
+    def __post_init__(self) -> None:
+        self.numbering = Numbering(self.rule.limit or 0)
+
     def add(self, key: int, counts: Mapping[int, int]) -> None:
         """Take in one sample's values."""
         self.read += 1
         self.samples.update(counts.keys())
+        self.numbering.note(key, counts)
         is_in_range = not counts or (min(counts) >= 0 and max(counts) < (self.rule.limit or 0))
         bad = {} if is_in_range else {v: n for v, n in counts.items() if self.rule.rejects(v)}
         good = {v: n for v, n in counts.items() if v not in bad} if bad else counts
@@ -69,6 +74,10 @@ class ValueTally:
     def add_rows(self, keys: Sequence[int], rows: Tensor) -> None:
         """Take in many samples at once, one a row. Most are good, and need no Python each."""
         is_bad = self.rule.on(rows).bad.any(1)
+        for value in self.numbering.watched if self.rule.family == "class-target" else ():
+            holders = [keys[at] for at in (rows == value).any(1).nonzero()[:, 0].tolist()]
+            for key in (min(holders), max(holders)) if holders else ():
+                self.numbering.note(key, [value])
         # What lies beside a bad value matters, so a bad row with several is taken by itself.
         singly = is_bad.nonzero()[: None if rows.size(1) > 1 else MOST_COMPARED, 0]
         for at in singly.tolist():
@@ -130,6 +139,8 @@ class ValueTally:
                 for key in sorted(list(self.bad)[:MOST_LISTED])
             ),
             differences=self.differences,
+            mixes_numberings=self.rule.family == "class-target"
+            and self.numbering.changes_part_way(good + bad),
         )
 
 

@@ -75,6 +75,8 @@ class Split:
     bad_samples: int = 0
     first_bad: tuple[CensusSample, ...] = ()  # at most 10
     differences: tuple[FileDifference, ...] = ()
+    # One stretch of its labels counts from 0, and the other from 1, up to the limit itself.
+    mixes_numberings: bool = False
 
     @property
     def is_whole(self) -> bool:

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from ..data import fetcher, row_search
+from ..data.datasets import unwrap
+from ..data.numbering import Numbering
 from ..data.sample_reads import id_columns
 from ..history.field_ranges import MARKERS, FieldRange, ValueCounts
 from ..protocol.pinpoint import SampleSource
 from ..protocol.scan_results import BadSample
 from ..tensors import Path, equal
-from . import reading
+from . import reading, schedules
 from .batch_check import BatchChecker, BatchVerdict, Example, Kind, described
 from .draws import Draws
 from .recipe import Fields
@@ -107,6 +109,7 @@ class DataPass:
         self.remarks: list[str] = []  # on how it was checked
         self.extremes = Extremes()
         self.counts: dict[int, ValueCounts] = collections.defaultdict(ValueCounts)  # by check
+        self.numberings: dict[int, Numbering] = {}  # by check
         self.has_long_rows: set[int] = set()  # the checks whose elements are not one a sample
         self.examples: dict[Kind, Example] = {}
         self.suspects: dict[int, Any] = {}  # a stream's bad samples, by position
@@ -178,7 +181,11 @@ class DataPass:
                 self._add(number, verdict)
                 first_draws.append(_values_in(verdict))
                 is_random |= verdict.drew_at_random
-            if is_whole and any(check.need.low is not None for check in self.checker.checks):
+            has_ranges = any(check.need.low is not None for check in self.checker.checks)
+            loading = unwrap(self._loader.dataset, None)[0], self._loader.collate_fn
+            if has_ranges and any(map(schedules.counts_its_calls, loading)):
+                self.left_out.append("later draws of {}, which go by a count of the earlier ones")
+            elif is_whole and has_ranges:
                 self._draw_again(
                     zip(itertools.cycle(first_draws), verdicts), len(numbers), is_random
                 )
@@ -294,6 +301,8 @@ class DataPass:
             self.has_long_rows |= verdict.has_long_rows
             for check, counts in verdict.counts.items():
                 self.counts[check].update(counts)
+                numbering = self.numberings.setdefault(check, Numbering(counts.limit))
+                numbering.note(batch, collections.ChainMap(counts.good, counts.bad))
         self._on_verdict(self, verdict)
 
 

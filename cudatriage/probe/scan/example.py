@@ -119,6 +119,7 @@ def _shifts(history: JobHistory, need: Requirement) -> tuple[Shift, ...] | None:
 def _tally(done: DataPass, check: int, rule: Requirement, rows: list[BadSample]) -> ValueTally:
     counts = done.counts[check]
     tally = ValueTally(rule, read=done.checked, counts=counts)
+    tally.numbering = done.numberings[check]
     if check not in done.has_long_rows:
         tally.samples = Counter({**counts.good, **counts.bad})
     numbered = {row.sample: row for row in rows if row.sample is not None}

@@ -18,13 +18,14 @@ import ast
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..context.job_objects import is_a
-from ..data.syntax import called_name, op_name, targets_of, value_of, word
-from ..explain.limit.scopes import FUNCTIONS, CodeMoment, ancestors, own_nodes
+from ..data.syntax import called_name, op_name, root_name, targets_of, value_of, word
+from ..explain.limit.scopes import FUNCTIONS, CodeMoment, ancestors, own_nodes, scope_of
 from .changing_conditions import arguments_for, computed_from, counters_of, mentions, owner_of
 
 _DRAWS = {"choice", "choices", "randint", "randrange", "random"}
@@ -107,6 +108,37 @@ def _parts(whole: Any) -> list[Any]:
     if isinstance(whole, Mapping):  # such as a tokenizer's batch
         return _parts(vars(whole).get("data"))
     return list(whole) if type(whole) in (list, tuple) else []
+
+
+def counts_its_calls(loading: Any) -> bool:
+    """Whether a dataset or a collate function goes by a count that it keeps from call to call.
+
+    A count that is only printed does not matter.
+    """
+    methods = (getattr(type(loading), name, None) for name in ("__getitem__", "__call__"))
+    is_bound, is_partial = type(loading) is MethodType, type(loading) is functools.partial
+    function = loading.__func__ if is_bound else loading.func if is_partial else loading
+    for scope in filter(None, (scope_of(each, None) for each in (function, *methods))):
+        nodes = own_nodes(scope.owner)
+        shared = (each.names for each in nodes if isinstance(each, (ast.Global, ast.Nonlocal)))
+        lasting = {"self"}.union(*shared)
+        counts = {
+            word(each.target)
+            for each in nodes
+            if isinstance(each, ast.AugAssign) and isinstance(each.value, ast.Constant)
+            if not isinstance(each.target, ast.Subscript) and root_name(each.target) in lasting
+        }
+        if any(mentions(each, counts) for node in nodes for each in _deciding_parts(node)):
+            return True
+    return False
+
+
+def _deciding_parts(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.If):
+        only_calls = all(isinstance(each, ast.Expr) for each in (*node.body, *node.orelse))
+        return [] if only_calls else [node.test]
+    stores = isinstance(node, (ast.Assign, ast.AugAssign, ast.Return))
+    return [node.value] if stores and node.value else []  # type: ignore[attr-defined]
 
 
 def dealt_by(loop: Any, scope: CodeMoment) -> set[str]:

@@ -42,6 +42,7 @@ from ..protocol.records import Caution, Halt, LeftOut
 from ..protocol.scan_results import BadSample
 from ..scan import data_state
 from ..scan.batch_check import described
+from ..scan.collected import CutPass
 from ..scan.draws import Draws, OwnLoader, draws_of
 from ..scan.indexing import without_indexing_mode
 from ..scan.late_code import CodeOfPass, LateCode, Unreached
@@ -75,6 +76,7 @@ class _Pass:
     first_step: int
     recordings: list[Recording] = field(default_factory=list)  # the latest few
     given: int = 0
+    tried: int = 0  # further batches, of our choosing
     is_over: bool = False
     has_ended: bool = False  # and was not just left
     can_be_cut: bool = False
@@ -108,6 +110,7 @@ class ScanSession(Session):
         self._promised: list[tuple[str, Any]] | None = None  # those that a trainer is going to use
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._recent: dict[LoaderScan, _Pass] = {}  # the latest pass of each that may need work
+        self._last_cut: tuple[LoaderScan, CutPass] | None = None
         self._failures: set[str] = set()
         self._late_code, self._late_seconds = LateCode(self._fields_carried, self._failed), 0.0
         self._idle_since, self._idle_events = time.monotonic(), 0
@@ -260,11 +263,14 @@ class ScanSession(Session):
                 data = trial.trials.batch_of(trial)
                 if data is not None:
                     trial.recording = self._follow(this, data, trial)
+                    this.tried += 1
                     return data
         self._stop_if_idle()
         is_due = self._has_had_enough(this, is_alone) and this.can_be_cut
         if is_due and not self._waits_for_late_code(this, is_alone):
             scan.was_cut = True
+            cut = CutPass(this.given + this.tried, scan.batch_size, scan.status.size)
+            self._last_cut = scan, cut
             if not scan.learned:
                 self._scan(scan)
             self._end(this)
@@ -386,11 +392,22 @@ class ScanSession(Session):
                 self._follower.add_agreement(need, call.args[0], call.args[2])
                 continue
             self._follower.add_check(call.name, need, operand)
+            self._check_against_the_cut(call.name, need)
             is_loose = files and need.limit and not self._follower.lineage(need.tensor).batch
             if is_loose and (file := self._token_files.holding(call.name, need, files[::-1])):
                 use = TokenUse(call.name, need, self._read_site(job_stack(), need, operand, True))
                 with self._working():
                     self._token_files.scan(next(self._numbers), file, use, [])
+
+    def _check_against_the_cut(self, op: str, need: Requirement) -> None:
+        if self._last_cut is None or self._follower.latest is not None:
+            return
+        (scan, cut), lineage = self._last_cut, self._follower.lineage
+        with self._working(is_pass=False):
+            is_data = lineage(need.tensor).carried
+            if not is_data and cut.would_outgrow(need, lambda each: bool(lineage(each).batch)):
+                scan.leave_out(f"an index of {op} that grows with what is collected from {{}}")
+                scan.report()
 
     def after_update(self, update: Update) -> None:
         if is_capturing():

@@ -19,7 +19,7 @@ from cudatriage.probe.protocol.census import FileDifference, Split
 from cudatriage.report import Cause, ProposedChange
 
 _IMAGE_MODES = {"L": "greyscale", "P": "palette", "RGB": "colour", "RGBA": "colour", "1": "1-bit"}
-_MOST_LISTED = 3
+_FEWEST_SAMPLES = 7  # below which labels may all differ by chance
 
 
 def differing_files(found: Mismatch) -> Cause | None:
@@ -252,7 +252,7 @@ def one_for_each_sample(found: Mismatch) -> Cause | None:
     census = found.census
     if not (census and found.terms.is_given_label and census.distinct == census.read):
         return None
-    if census.read <= 2 * max(found.limit, _MOST_LISTED) or found.terms.dimensions != 1:
+    if census.read < max(2 * found.limit + 1, _FEWEST_SAMPLES) or found.terms.dimensions != 1:
         return None
     summary = f"Each of the {census.read:,} samples has a label of its own, as row numbers would."
     raising = changes.raise_limit(found)

@@ -31,6 +31,7 @@ from ..explain.limit.scopes import (
     ancestors,
     callee_of,
     entered_by,
+    module_of,
     own_nodes,
     parent_of,
     scope_of,
@@ -125,7 +126,7 @@ class _Search:
 
     def _writes(self, node: Any, scope: CodeMoment) -> Iterator[Write]:
         """All that may give a variable or an attribute a new value while the job trains."""
-        name, module = word(node), [scope.owner, *ancestors(scope.owner)][-1]
+        name, module = word(node), module_of(scope.owner)
         places = [(scope, each) for each in _writes_by_name(module).get(name, ())]
         whole = scope.peek(node.value) if isinstance(node, ast.Attribute) else UNKNOWN
         for kind in type(whole).__mro__[:-1] if whole is not UNKNOWN else ():
@@ -154,7 +155,7 @@ def arguments_for(parameter: ast.arg, function: Any, scope: CodeMoment) -> Itera
     """What the calls in the same file give to a function's parameter."""
     is_method = isinstance(parent_of(function), ast.ClassDef)
     names = [each.arg for each in function.args.args[is_method:]]
-    for call in _calls_by_name([*ancestors(function)][-1]).get(getattr(function, "name", ""), ()):
+    for call in _calls_by_name(module_of(function)).get(getattr(function, "name", ""), ()):
         given = {**dict(zip(names, call.args)), **{k.arg: k.value for k in call.keywords}}
         if parameter.arg in given:
             caller = CodeMoment(scope.file, owner_of(call), None, scope.globals)
@@ -227,7 +228,7 @@ def _writes_by_name(tree: ast.AST) -> dict[str, list[tuple[Any, Any, Any]]]:
 @functools.lru_cache(maxsize=256)
 def counters_of(owner: ast.AST) -> set[str]:
     """What this code enumerates, what its file counts up, and the lengths of growing lists."""
-    module = [owner, *ancestors(owner)][-1]
+    module = module_of(owner)
     counted = (
         node.target
         for node in ast.walk(module)

@@ -18,16 +18,7 @@ from ..history.batches import Batch
 from ..history.op_log import LoggedOp, Maker, OpLog, Ref, items_in, refs_in
 from ..history.op_traits import traits
 from ..tensors import Path, map_arguments, on_host
-from .recipe import (
-    ALL_SIZES,
-    MOST_SIZES,
-    Argument,
-    Constant,
-    Input,
-    Size,
-    Step,
-    StepOutput,
-)
+from .recipe import ALL_SIZES, MOST_SIZES, Argument, Constant, Input, Size, Step, StepOutput
 
 _TAKES_SIZES = re.compile(
     r"(?:unsafe_)?view|reshape|expand|slice|narrow|arange|repeat|(?:new_)?(?:zeros|ones|full|empty)"

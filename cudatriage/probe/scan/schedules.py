@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from ..context.job_objects import is_a
 from ..data.syntax import called_name, op_name, root_name, targets_of, value_of, word
-from ..explain.limit.scopes import FUNCTIONS, CodeMoment, ancestors, own_nodes, scope_of
+from ..explain.limit.scopes import FUNCTIONS, CodeMoment, module_of, own_nodes, scope_of
 from .changing_conditions import arguments_for, computed_from, counters_of, mentions, owner_of
 
 _DRAWS = {"choice", "choices", "randint", "randrange", "random"}
@@ -161,7 +161,7 @@ def _following_the_step(repeated: Any, scope: CodeMoment, drawing: set[str]) -> 
     inner = {word(each) for target in turns for each in ast.walk(target)}
     inner |= {word(each) for node in assignments for each in node.targets}
     names = (counters_of(owner) - inner) | drawing | dealt_by(repeated, scope)
-    names |= _handed_over(repeated, scope) | _kept_in_objects([owner, *ancestors(owner)][-1])
+    names |= _handed_over(repeated, scope) | _kept_in_objects(module_of(owner))
     for statement in sorted(assignments, key=lambda each: each.lineno):
         targets = [part for each in targets_of(statement) for part in getattr(each, "elts", [each])]
         plain = {word(each) for each in targets if type(scope.peek(each)) in _PLAIN}

@@ -64,6 +64,10 @@ def ancestors(node: Any) -> Iterator[Any]:
         yield node
 
 
+def module_of(node: ast.AST) -> Any:
+    return [node, *ancestors(node)][-1]
+
+
 def span_of(file: str, node: Any) -> tuple[int, int] | None:
     """The node's columns in characters, if it is on one line."""
     text = linecache.getline(file, node.lineno).encode()

@@ -126,6 +126,28 @@ def test_a_collate_function_that_goes_by_its_calls_is_left_out(tmp_path, line, s
     assert scanned(tmp_path, source)[0] == status
 
 
+@pytest.mark.parametrize("transform", ["Shift()", "lambda y: shifted(y)"])
+def test_a_count_in_a_transform_of_a_joined_dataset_is_left_out(tmp_path, transform):
+    source = f"""
+        calls = 0
+        def shifted(y):
+            global calls
+            calls += 1
+            return y + calls // 10**6
+        class Shift:
+            calls = 0
+            def __call__(self, y):
+                self.calls += 1
+                return y + self.calls // 10**6
+        class Rows(TensorDataset):
+            def __getitem__(self, i): return self.transform(self.tensors[0][i])
+        rows = Rows(labels(200)); rows.transform = {transform}
+        for y in DataLoader(rows + rows, 4): step(y)
+    """
+    status, report = scanned(tmp_path, source)
+    assert status == 3 and "go by a count of the earlier ones" in report["verdict"]
+
+
 @pytest.mark.parametrize(
     ("after", "status"),
     [

@@ -293,7 +293,7 @@ def other_classes(found: Mismatch) -> Cause | None:
         return None
     own, theirs = census.name or "this split", other.name or "another split"
     raising = changes.raise_limit(found)
-    summary = f"The labels of {own}, {census.min} to {census.max}, never occur in {theirs}."
+    summary = f"The labels of {own}, {census.min} to {census.max}, were not seen in {theirs}."
     fix = (
         f"If {own} is meant to hold unseen classes, leave this loss out there, and compare "
         "features instead. If it was split off from data that is sorted by class, shuffle before "

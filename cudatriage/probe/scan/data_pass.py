@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from ..data import fetcher, row_search
-from ..data.datasets import unwrap
 from ..data.numbering import Numbering
 from ..data.sample_reads import id_columns
 from ..history.field_ranges import MARKERS, FieldRange, ValueCounts
 from ..protocol.pinpoint import SampleSource
 from ..protocol.scan_results import BadSample
 from ..tensors import Path, equal
-from . import reading, schedules
+from . import data_state, reading, schedules
 from .batch_check import BatchChecker, BatchVerdict, Example, Kind, described
 from .draws import Draws
 from .recipe import Fields
@@ -182,7 +181,7 @@ class DataPass:
                 first_draws.append(_values_in(verdict))
                 is_random |= verdict.drew_at_random
             has_ranges = any(check.need.low is not None for check in self.checker.checks)
-            loading = unwrap(self._loader.dataset, None)[0], self._loader.collate_fn
+            loading = data_state.functions_of(self._loader)
             if has_ranges and any(map(schedules.counts_its_calls, loading)):
                 self.left_out.append("later draws of {}, which go by a count of the earlier ones")
             elif is_whole and has_ranges:

@@ -29,30 +29,47 @@ from ..tensors import is_dense, on_host
 MOST_OBJECTS, MOST_ITEMS, MOST_FILES, DEPTH = 4000, 500, 200, 6
 MOST_BYTES, SAMPLED_BYTES = 1 << 23, 1 << 16  # of a larger array, an even spread is read
 _PLAIN = (int, float, bytes, bool, type(None), range)
+_TEXTS = (str, os.PathLike)
 _HOLD_NO_DATA = ("Module", "Logger", "PreTrainedTokenizerBase", "Optimizer", "DataLoader")
 _DATA_METHODS = ("__getitem__", "__getitems__", "__iter__", "__len__", "__call__")
 
 
 def digest(loader: Any, on_tensor: Callable[[Tensor], None] = lambda tensor: None) -> int:
     """`on_tensor` is shown each tensor that the dataset holds."""
-    waiting = collections.deque([(loader.dataset, DEPTH), (loader.collate_fn, DEPTH)])
-    seen: dict[int, Any] = {}  # holding each, so that no id is used twice
     marks: list[Any] = []
     files = 0
-    while waiting and len(marks) < MOST_OBJECTS:
-        value, depth = waiting.popleft()
+    for value in _reachable(loader):
         if isinstance(value, _PLAIN):
             marks.append(repr(value))  # NaN would not hash alike
-        elif isinstance(value, (str, os.PathLike)):
+        elif isinstance(value, _TEXTS):
             files += 1
             marks.append((str(value), _file_state(value) if files <= MOST_FILES else None))
-        elif id(value) not in seen:
-            seen[id(value)] = value
+        else:
             if isinstance(value, Tensor):
                 on_tensor(value)
             marks.append((type(value).__qualname__, _contents(value)))
-            waiting += ((each, depth - 1) for each in (_held_by(value) if depth else ()))
     return hash(tuple(marks))
+
+
+def functions_of(loader: Any) -> Iterator[types.FunctionType]:
+    """Those of its datasets, transforms and collate function, and the global ones they call."""
+    return (each for each in _reachable(loader) if isinstance(each, types.FunctionType))
+
+
+def _reachable(loader: Any) -> Iterator[Any]:
+    """What a loader's data depends on, the nearest first. An object comes only once."""
+    waiting = collections.deque([(loader.dataset, DEPTH), (loader.collate_fn, DEPTH)])
+    seen: dict[int, Any] = {}  # holding each, so that no id is used twice
+    count = 0
+    while waiting and count < MOST_OBJECTS:
+        value, depth = waiting.popleft()
+        if not isinstance(value, (*_PLAIN, *_TEXTS)):
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            waiting += ((each, depth - 1) for each in (_held_by(value) if depth else ()))
+        count += 1
+        yield value
 
 
 def holdings(dataset: Any) -> list[Any]:

@@ -18,7 +18,7 @@ import ast
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from types import MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -110,27 +110,22 @@ def _parts(whole: Any) -> list[Any]:
     return list(whole) if type(whole) in (list, tuple) else []
 
 
-def counts_its_calls(loading: Any) -> bool:
-    """Whether a dataset or a collate function goes by a count that it keeps from call to call.
+def counts_its_calls(function: FunctionType) -> bool:
+    """Whether a function that loads data goes by a count that it keeps from call to call.
 
     A count that is only printed does not matter.
     """
-    methods = (getattr(type(loading), name, None) for name in ("__getitem__", "__call__"))
-    is_bound, is_partial = type(loading) is MethodType, type(loading) is functools.partial
-    function = loading.__func__ if is_bound else loading.func if is_partial else loading
-    for scope in filter(None, (scope_of(each, None) for each in (function, *methods))):
-        nodes = own_nodes(scope.owner)
-        shared = (each.names for each in nodes if isinstance(each, (ast.Global, ast.Nonlocal)))
-        lasting = {"self"}.union(*shared)
-        counts = {
-            word(each.target)
-            for each in nodes
-            if isinstance(each, ast.AugAssign) and isinstance(each.value, ast.Constant)
-            if not isinstance(each.target, ast.Subscript) and root_name(each.target) in lasting
-        }
-        if any(mentions(each, counts) for node in nodes for each in _deciding_parts(node)):
-            return True
-    return False
+    scope = scope_of(function, None)
+    nodes = own_nodes(scope.owner) if scope else []
+    shared = (each.names for each in nodes if isinstance(each, (ast.Global, ast.Nonlocal)))
+    lasting = {"self"}.union(*shared)
+    counts = {
+        word(each.target)
+        for each in nodes
+        if isinstance(each, ast.AugAssign) and isinstance(each.value, ast.Constant)
+        if not isinstance(each.target, ast.Subscript) and root_name(each.target) in lasting
+    }
+    return any(mentions(each, counts) for node in nodes for each in _deciding_parts(node))
 
 
 def _deciding_parts(node: ast.AST) -> list[ast.expr]:
